@@ -1,0 +1,43 @@
+"""Read, serve and resume the Server-Sent Events streams of language models and agents."""
+
+from midstream.errors import (
+    EventTooLarge,
+    EventsExpired,
+    InvalidEventId,
+    InvalidField,
+    InvalidPayload,
+    InvalidStore,
+    InvalidUtf8,
+    MidstreamError,
+    MissingExtra,
+    NoData,
+    ReaderStalled,
+    StoreFull,
+    StoreUnavailable,
+    StreamEnded,
+    StreamExists,
+    StreamFailed,
+    StreamTruncated,
+    UnknownStream,
+)
+
+__all__ = [
+    "EventTooLarge",
+    "EventsExpired",
+    "InvalidEventId",
+    "InvalidField",
+    "InvalidPayload",
+    "InvalidStore",
+    "InvalidUtf8",
+    "MidstreamError",
+    "MissingExtra",
+    "NoData",
+    "ReaderStalled",
+    "StoreFull",
+    "StoreUnavailable",
+    "StreamEnded",
+    "StreamExists",
+    "StreamFailed",
+    "StreamTruncated",
+    "UnknownStream",
+]
