@@ -1,0 +1,63 @@
+"""Take the fields out of a frame, by the rules of the WHATWG standard."""
+
+from msgspec import Struct
+
+from midstream.sse._framing import LF
+
+# No real delay or position is longer, and `int` takes quadratic time or refuses on huge input.
+MAX_DIGITS = 100
+NUMBER_LIMIT: int = 10**MAX_DIGITS
+
+
+class Fields(Struct, gc=False):
+    """What a frame sets, undecoded; `None` for what it does not."""
+
+    data: bytes | None = None
+    event: bytes | None = None
+    id: bytes | None = None
+    retry: int | None = None
+    # Not in the standard: llama.cpp and GPUStack report failures in an `error:` line.
+    error: bytes | None = None
+
+
+def parse_number(digits: str) -> int | None:
+    """The value of a run of ASCII digits; `None` for anything else, or for an absurdly long one."""
+    if not (digits.isascii() and digits.isdigit()):
+        return None
+    digits = digits.lstrip("0") or "0"
+    return int(digits) if len(digits) <= MAX_DIGITS else None
+
+
+def parse_frame(frame: bytes) -> Fields:
+    """Parse any frame whose lines are joined by LF."""
+    fields = Fields()
+    data = []
+    for line in frame.split(b"\n"):
+        name, _, value = line.partition(b":")
+        if not name:
+            continue
+        value = value.removeprefix(b" ")
+        if name == b"data":
+            data.append(value)
+        elif name == b"event":
+            fields.event = value
+        elif name == b"id":
+            if 0 not in value:
+                fields.id = value
+        elif name == b"retry":
+            if (retry := parse_number(value.decode("latin-1"))) is not None:
+                fields.retry = retry
+        elif name == b"error":
+            fields.error = value
+    if data:
+        fields.data = b"\n".join(data)
+    return fields
+
+
+def frame_payload(frame: bytes) -> bytes | None:
+    """The frame's data, or `None` if it has no `data` line."""
+    # If the first "data" in the frame opens its last line, no other line can hold data.
+    head, _, rest = frame.partition(b"data")
+    if rest[:2] == b": " and LF not in rest and (not head or head[-1] == LF):
+        return rest[2:]
+    return parse_frame(frame).data
