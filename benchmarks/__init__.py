@@ -1,0 +1,1 @@
+"""midstream beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,86 @@
+"""Run the suites: the modules of this package that define `run(options)`, which yields rows."""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.harness import Options, Row
+
+HERE = Path(__file__).parent
+
+
+def suite_names() -> list[str]:
+    # Read, not imported, so that one suite's missing peer does not stop another suite.
+    return sorted(
+        path.stem
+        for path in HERE.glob("*.py")
+        if re.search(r"^def run\(options\b", path.read_text(encoding="utf-8"), re.MULTILINE)
+    )
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def describe(row: Row) -> str:
+    line = f"{row.work:<16} {row.case:<40} {figure(row.ours):>11} {row.unit}"
+    if row.ratio is not None:
+        line += f"  {row.ratio:5.2f}x {row.peer} ({figure(row.theirs)})"
+    if row.goal is not None:
+        line += f"  goal {row.goal:g}{' MISSED' if row.missed else ''}"
+    return line
+
+
+def environment() -> dict[str, object]:
+    packages = {package.name: package.version for package in importlib.metadata.distributions()}
+    return {
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "cpus": os.cpu_count(),
+        "packages": dict(sorted(packages.items())),
+    }
+
+
+def save(path: Path, suite: str, options: Options, rows: list[Row]) -> None:
+    """Replace one suite's results in the file, and keep the others."""
+    results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    results[suite] = {
+        **dataclasses.asdict(options),
+        **environment(),
+        "rows": [
+            {**dataclasses.asdict(row), "ratio": row.ratio, "missed": row.missed} for row in rows
+        ],
+    }
+    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def main() -> None:
+    suites = suite_names()
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Time midstream.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(suites)}")
+    parser.add_argument("--scale", type=float, default=1, metavar="N", help="multiply input sizes")
+    parser.add_argument("--quick", action="store_true", help="smaller inputs, fewer rounds")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="merge the results into FILE")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(suites):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+
+    options = Options(arguments.scale, arguments.quick)
+    for name in arguments.names or suites:
+        print(f"# {name}", flush=True)
+        rows = []
+        for row in importlib.import_module(f"benchmarks.{name}").run(options):
+            print(describe(row), flush=True)
+            rows.append(row)
+        if arguments.json:
+            save(arguments.json, name, options, rows)
+
+
+if __name__ == "__main__":
+    main()
