@@ -1,0 +1,30 @@
+"""The stores, chosen by URL."""
+
+from collections.abc import Callable
+
+from midstream.errors import InvalidStore
+from midstream.hub._limits import Limits
+from midstream.hub._store import Store
+
+
+def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
+    """Check `url` without any I/O, and return what makes connections to it."""
+    scheme, separator, _ = url.partition("://")
+    match scheme.lower() if separator else "":
+        case "memory":
+            from midstream.hub._stores import memory
+
+            return memory.factory(limits)
+        case "sqlite":
+            from midstream.hub._stores import sqlite
+
+            return sqlite.factory(url, limits)
+        case "redis" | "rediss" | "redis+cluster" | "rediss+cluster":
+            from midstream.hub._stores import redis
+
+            return redis.factory(url, limits)
+    # The URL is not quoted, since it may hold a password.
+    raise InvalidStore(
+        "a store's URL begins with memory://, sqlite:///, redis://, rediss://, "
+        "redis+cluster:// or rediss+cluster://"
+    )
