@@ -1,0 +1,39 @@
+"""A2A responses as Server-Sent Events, for any web framework."""
+
+import msgspec
+
+from midstream.errors import InvalidField
+from midstream.sse import encode
+from midstream.sse._encoding import encode_json, to_utf8
+
+
+def format_response_as_sse(response: object, event_id: int | str) -> str:
+    """A JSON-RPC success or error as the event `data: <JSON>\\nid: <event_id>\\n\\n`.
+
+    `response` is a mapping, a `SuccessResponse` or `ErrorResponse`, or a msgspec or pydantic model.
+    Raises `InvalidPayload` if it cannot become JSON, and `InvalidField` for CR, LF or NUL in an id.
+    """
+    if hasattr(response, "model_dump"):
+        # A2A leaves out what is not set, but JSON-RPC wants its own members even when null.
+        members = response.model_dump(mode="json", by_alias=True, exclude_none=True)
+        members.setdefault("id", None)
+        if "error" not in members:
+            members.setdefault("result", None)
+        response = members
+    return frame(encode_json(response), event_id).decode()
+
+
+def format_json_as_sse(json: str, event_id: int | str) -> str:
+    """Like `format_response_as_sse`, for JSON that is already serialized.
+
+    Pretty-printed JSON takes one `data:` line per line.
+    """
+    return frame(encode_json(msgspec.Raw(to_utf8(json))), event_id).decode()
+
+
+def frame(json: bytes, event_id: int | str) -> bytes:
+    """The formatters' frame, for JSON in UTF-8."""
+    if event_id is None:
+        raise InvalidField("id must be an integer or a string, not None")
+    id_line, _, data_lines = encode(json, id=event_id).partition(b"\n")
+    return b"%b%b\n\n" % (data_lines[:-1], id_line)

@@ -1,0 +1,124 @@
+"""Read an A2A stream into typed events and a task."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from midstream.a2a._progress import TaskProgress
+from midstream.a2a._types import (
+    AgentError,
+    ArtifactUpdate,
+    Message,
+    OtherEvent,
+    StatusUpdate,
+    Task,
+    TaskEvent,
+    ends_turn,
+)
+from midstream.a2a._versions import Json, Spelling, is_v03_rest, unwrap, upgrade
+from midstream.errors import MidstreamError
+from midstream.sse._framing import MAX_EVENT_BYTES
+from midstream.sse._payloads import DONE, PayloadReader, error_message, load_json
+
+_TYPES: dict[str, type[TaskEvent]] = {
+    "task": Task,
+    "message": Message,
+    "statusUpdate": StatusUpdate,
+    "artifactUpdate": ArtifactUpdate,
+}
+
+
+def parse_json(payload: bytes) -> Any:
+    try:
+        return msgspec.json.decode(payload)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return load_json(payload)
+
+
+def parse_error(message: str, payload: bytes) -> AgentError:
+    """An error of either binding, with as much of a code and details as `payload` has."""
+    try:
+        error = parse_json(payload)
+    except MidstreamError:
+        error = None
+    if not isinstance(error, dict):
+        return AgentError(None, message)
+    if isinstance(error.get("error"), dict):
+        error = error["error"]
+    code = error.get("code")
+    details = error.get("data", error.get("details"))
+    return AgentError(code if type(code) is int else None, message, details)
+
+
+class Reader(PayloadReader[TaskEvent]):
+    """Turns the bytes of an A2A stream into typed events, and keeps its `task` up to date.
+
+    It reads protocol 1.0 and 0.3, over JSON-RPC and HTTP+JSON, into the same types: `Task`,
+    `Message`, `StatusUpdate`, `ArtifactUpdate`, `AgentError` and `OtherEvent`.
+
+    A stream is complete if it ends with a message, or in a terminal or interrupted state. A task
+    that ends as `failed` is such a stream, so look at `task.status.phase` before using the text.
+
+    `version` matters only over HTTP+JSON, where 0.3 wraps the data of a part in one more object.
+    Without it, that is undone from the first event that could not be 1.0.
+    """
+
+    def __init__(
+        self,
+        version: Literal["1.0", "0.3"] | None = None,
+        *,
+        max_event_bytes: int = MAX_EVENT_BYTES,
+    ) -> None:
+        if version not in (None, "1.0", "0.3"):
+            raise ValueError(f"version must be '1.0' or '0.3', not {version!r}")
+        super().__init__(max_event_bytes)
+        self._task = TaskProgress()
+        self._version = version
+        self._ended = False
+
+    @property
+    def task(self) -> TaskProgress:
+        """The task so far. It stays readable after an error."""
+        return self._task
+
+    def _read(self, payload: bytes, events: list[TaskEvent]) -> None:
+        if payload == DONE:
+            return
+        response = parse_json(payload)
+        if not isinstance(response, dict):
+            raise ValueError("expected an object")
+        if response.get("error") is not None:
+            self._fail(error_message(payload), payload, events)
+            return
+        result = response.get("result", response)
+        if not (found := unwrap(result)):
+            events.append(OtherEvent(payload.decode()))
+            return
+        key, fields = found
+        final = fields.get("final") is True
+        if fields is result:
+            upgrade(key, fields, Spelling.V03_JSONRPC)
+        else:
+            upgrade(key, fields, self._spelling(key, fields) if result is response else Spelling.V1)
+        event = msgspec.convert(fields, _TYPES[key])
+        self._began = True
+        if isinstance(event, StatusUpdate | Task):
+            self._ended = final or ends_turn(event.status.state)
+        elif isinstance(event, Message) and event.from_agent:
+            self._ended = True
+        self._task._apply(event)
+        events.append(event)
+
+    def _spelling(self, key: str, fields: Json) -> Spelling:
+        if self._version is None and is_v03_rest(key, fields):
+            self._version = "0.3"
+        return Spelling.V03_REST if self._version == "0.3" else Spelling.V1
+
+    def _fail(self, message: str, payload: bytes, events: list[TaskEvent]) -> None:
+        super()._fail(message, payload, events)
+        error = parse_error(message, payload)
+        self._task._apply(error)
+        events.append(error)
+
+    def _conclude(self, events: list[TaskEvent], cut: bool) -> bool:
+        return self._ended and not cut
