@@ -5,6 +5,7 @@ import json
 from collections import Counter
 
 import anthropic
+import httpx2
 import openai
 
 WORDS = ["Rivers ", "run ", "é", "😀 ", "to\n", "the ", "海", "\u2028", "data: ", "sea. "] * 3
@@ -142,7 +143,7 @@ class Caller:
     """One way to stream an answer with an official SDK.
 
     `call` and `acall` return every event that the SDK yielded, as dicts, which `text` joins.
-    Without `http_client` the SDK uses its own. The SDK never retries.
+    Without `http_client` the SDK gets a plain httpx2 client. The SDK never retries.
     """
 
     def __init__(self, path, helper):
@@ -176,10 +177,16 @@ class Caller:
         return opened if self.helper else await opened
 
     def call(self, url, http_client=None):
+        if http_client is None:
+            with httpx2.Client(timeout=60) as plain:
+                return self.call(url, plain)
         with self.open(url, http_client) as stream:
             return [event.model_dump(warnings=False) for event in stream]
 
     async def acall(self, url, http_client=None):
+        if http_client is None:
+            async with httpx2.AsyncClient(timeout=60) as plain:
+                return await self.acall(url, plain)
         async with await self.aopen(url, http_client) as stream:
             return [event.model_dump(warnings=False) async for event in stream]
 

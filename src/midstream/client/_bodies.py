@@ -1,0 +1,228 @@
+"""The two drivers of the policy: response bodies that go on over new connections."""
+
+import logging
+import socket
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from datetime import timedelta
+
+import anyio
+import httpx2
+
+from midstream.client._cursors import Gap
+from midstream.client._policy import Resumption
+from midstream.errors import EventTooLarge
+
+logger = logging.getLogger("midstream.client")
+
+# How long a close waits for the line that marks the end, after an event that may be the last.
+LAST_LOOK = 0.2
+
+# Response hooks often raise for a status, which is then judged like any other.
+_BREAKS = (httpx2.RequestError, httpx2.HTTPStatusError, Gap)
+
+
+class _Body:
+    def __init__(self, first: httpx2.Response, policy: Resumption) -> None:
+        self._policy = policy
+        self._response: httpx2.Response | None = first
+        self._opened = time.monotonic()
+        self._closed = False
+        # Whether the caller holds the last frames, so that nobody is reading the connection.
+        self._paused = False
+        self.elapsed: timedelta | None = None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise httpx2.ReadError("the response was closed while it was being read")
+
+    def _mark_closed(self) -> bool:
+        """Say whether this is the first close."""
+        if self._closed:
+            return False
+        self._closed = True
+        self.elapsed = timedelta(seconds=time.monotonic() - self._opened)
+        return True
+
+    def _settles(self, chunk: bytes) -> bool:
+        """Whether the bytes that came after a close say if it was early."""
+        return bool(self._policy.feed(chunk)) or not self._policy.cancels
+
+
+def _report(outcome: httpx2.Response | Exception) -> None:
+    if isinstance(outcome, Exception):
+        logger.warning("A closed stream could not be cancelled: %s", type(outcome).__name__)
+    elif not outcome.is_success and outcome.status_code != 404:
+        logger.warning("A closed stream could not be cancelled: status %d", outcome.status_code)
+
+
+class Body(_Body, httpx2.SyncByteStream):
+    def __init__(self, client: httpx2.Client, first: httpx2.Response, policy: Resumption) -> None:
+        super().__init__(first, policy)
+        self._client = client
+        self._chunks: Iterator[bytes] = iter(())
+
+    def __iter__(self) -> Iterator[bytes]:
+        policy, feed = self._policy, self._policy.feed
+        while True:
+            error = None
+            try:
+                response = self._response = self._response or self._reconnect()
+                self._check_open()
+                self._chunks = response.iter_bytes()
+                if policy.connected(response):
+                    for chunk in self._chunks:
+                        if frames := feed(chunk):
+                            self._paused = True
+                            yield frames
+                            self._paused = False
+                            if self._closed:
+                                break
+                else:
+                    policy.refused(next(self._chunks, b""))
+            except _BREAKS as caught:
+                error = caught
+            except EventTooLarge as oversized:
+                while oversized.events:
+                    yield oversized.events.pop()
+                raise
+            self._release()
+            self._check_open()
+            delay = policy.disconnected(error, time.monotonic())
+            if delay is None:
+                break
+            time.sleep(delay)
+        if policy.ending:
+            yield policy.ending
+
+    def close(self) -> None:
+        if not self._mark_closed() or sys.is_finalizing():
+            return
+        try:
+            if self._paused and self._policy.cancels:
+                self._look_for_end()
+        finally:
+            self._release()
+        if self._policy.cancels:
+            attempt = self._policy.cancellation(self._client.cookies)
+            try:
+                _report(httpx2.Client.send(self._client, attempt.request, **attempt.options))
+            except Exception as error:
+                _report(error)
+
+    def _reconnect(self) -> httpx2.Response:
+        self._check_open()
+        attempt = self._policy.next_attempt(self._client.cookies, time.monotonic())
+        return httpx2.Client.send(self._client, attempt.request, stream=True, **attempt.options)
+
+    def _release(self) -> None:
+        response, self._response = self._response, None
+        if response is not None:
+            response.close()
+
+    def _look_for_end(self) -> None:
+        # A blocking read ends early only if its socket is shut, which HTTP/2 streams share.
+        response = self._response
+        stream = response and response.extensions.get("network_stream")
+        if not (response and stream and response.http_version.startswith("HTTP/1")):
+            return
+        timer = threading.Timer(LAST_LOOK, _shut, [stream.get_extra_info("socket")])
+        # No thread can be started while the interpreter exits.
+        with suppress(RuntimeError, EventTooLarge, *_BREAKS):
+            timer.start()
+            try:
+                any(map(self._settles, self._chunks))
+            finally:
+                timer.cancel()
+                timer.join()
+
+
+def _shut(connection: socket.socket) -> None:
+    with suppress(OSError):
+        # The method of a TLS socket would also discard the state that its reader is using.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+class AsyncBody(_Body, httpx2.AsyncByteStream):
+    def __init__(
+        self, client: httpx2.AsyncClient, first: httpx2.Response, policy: Resumption
+    ) -> None:
+        super().__init__(first, policy)
+        self._client = client
+        self._chunks = first.aiter_bytes()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        policy, feed = self._policy, self._policy.feed
+        while True:
+            error = None
+            try:
+                response = self._response = self._response or await self._reconnect()
+                self._check_open()
+                self._chunks = response.aiter_bytes()
+                if policy.connected(response):
+                    async for chunk in self._chunks:
+                        if frames := feed(chunk):
+                            self._paused = True
+                            yield frames
+                            self._paused = False
+                            if self._closed:
+                                break
+                else:
+                    policy.refused(await anext(self._chunks, b""))
+            except _BREAKS as caught:
+                error = caught
+            except EventTooLarge as oversized:
+                while oversized.events:
+                    yield oversized.events.pop()
+                raise
+            await self._release()
+            self._check_open()
+            delay = policy.disconnected(error, time.monotonic())
+            if delay is None:
+                break
+            await anyio.sleep(delay)
+        if policy.ending:
+            yield policy.ending
+
+    async def aclose(self) -> None:
+        if not self._mark_closed():
+            return
+        # A cancelled task closes its streams too, and their producers must hear of it.
+        with anyio.CancelScope(shield=True):
+            try:
+                if self._paused and self._policy.cancels:
+                    await self._look_for_end()
+            finally:
+                await self._release()
+            if self._policy.cancels:
+                attempt = self._policy.cancellation(self._client.cookies)
+                send = httpx2.AsyncClient.send
+                try:
+                    _report(await send(self._client, attempt.request, **attempt.options))
+                except Exception as error:
+                    _report(error)
+
+    async def _reconnect(self) -> httpx2.Response:
+        self._check_open()
+        attempt = self._policy.next_attempt(self._client.cookies, time.monotonic())
+        send = httpx2.AsyncClient.send
+        return await send(self._client, attempt.request, stream=True, **attempt.options)
+
+    async def _release(self) -> None:
+        response, self._response = self._response, None
+        if response is not None:
+            await response.aclose()
+            # It is running if another task reads, or if the loop is shutting its generators down.
+            with suppress(RuntimeError):
+                await self._chunks.aclose()
+
+    async def _look_for_end(self) -> None:
+        with anyio.move_on_after(LAST_LOOK), suppress(RuntimeError, EventTooLarge, *_BREAKS):
+            # A loop that shuts down closes all generators at once, and must find this one idle.
+            await anyio.sleep(0)
+            async for chunk in self._chunks:
+                if self._settles(chunk):
+                    break

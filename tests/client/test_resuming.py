@@ -1,0 +1,281 @@
+import gzip
+import pickle
+import zlib
+
+import httpx2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from midstream import EventTooLarge, MidstreamError
+from midstream.client import Client, ResumeFailed, location
+from tests.client.scripted import (
+    CUT,
+    END,
+    LOCATION,
+    SILENCE,
+    URL,
+    frames,
+    resumable,
+    sse,
+    status,
+)
+
+ERROR = b'event: error\ndata: {"error":{"message":"gone"}}\n\n'
+
+
+@pytest.mark.parametrize("fault", [[CUT], [SILENCE], []], ids=["cut", "silence", "clean"])
+def test_a_break_at_any_byte_gives_the_unbroken_body(drive, fault):
+    whole = frames(0, 1, 2) + END
+    for offset in range(len(whole)):
+        seen = whole[:offset].count(b"\n\n")
+        rest = sse(frames(*range(seen, 3)), END) if seen < 3 else status(204)
+        outcome = drive.body(resumable(whole[:offset], *fault), rest)
+        assert (outcome.error, outcome.body) == (None, whole)
+        assert outcome.methods == ["POST", "GET"]
+        assert outcome.requests[1].url == LOCATION
+        assert outcome.last_ids[1] == (f"ms_1:{seen - 1}" if seen else None)
+        assert outcome.delays == [0]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(40, 120), max_size=8), st.integers(1, 50), st.booleans())
+def test_any_cuts_and_chunks_give_whole_frames_once(drive, cuts, size, crlf):
+    script, seen = [], 0
+    for cut in [*cuts, None]:
+        wire = frames(*range(seen, 50)) + END
+        wire = (wire.replace(b"\n", b"\r\n") if crlf else wire)[:cut]
+        seen += wire.replace(b"\r\n", b"\n").replace(b"\r", b"\n").count(b"\n\n")
+        script.append(resumable(*(wire[at : at + size] for at in range(0, len(wire), size)), CUT))
+    outcome = drive.body(*script)
+    assert (outcome.error, outcome.body) == (None, frames(*range(50)) + END)
+    assert all(chunk.endswith(b"\n\n") for chunk in outcome.items[:-1])
+
+
+@pytest.mark.parametrize("ending", [END, b": keep-alive\n" + END, END + b"\n"])
+def test_a_cut_after_the_end_line_needs_no_resume(drive, ending):
+    outcome = drive.body(resumable(frames(0), ending, CUT))
+    assert (outcome.error, outcome.body) == (None, frames(0) + ending)
+
+
+def test_data_that_looks_like_the_end_line_is_not_one(drive):
+    frame = b"id: ms_1:0\ndata: the: end\n\n"
+    outcome = drive.body(resumable(frame[:-1]), sse(frame, END))
+    assert outcome.body == frame + END
+
+
+def test_ids_of_a_tasks_later_turn_name_no_location_and_come_last(drive):
+    first, second = b"data: a\nid: task:1:7\n\n", b"data: b\nid: task:1:90\n\n"
+    outcome = drive.body(resumable(b": keep-alive\n" + first, CUT), sse(second, END))
+    assert outcome.last_ids == [None, "task:1:7"]
+    assert outcome.body == b": keep-alive\n" + first + second + END
+
+
+def test_a_comment_frame_does_not_lose_the_position(drive):
+    outcome = drive.body(resumable(frames(0), b": ping\n\n", CUT), sse(frames(1), END))
+    assert (outcome.error, outcome.last_ids) == (None, [None, "ms_1:0"])
+
+
+def test_events_sent_again_are_dropped(drive):
+    outcome = drive.body(resumable(frames(0, 1), CUT), sse(frames(0), frames(1, 2), END))
+    assert outcome.body == frames(0, 1, 2) + END
+
+
+def test_a_gap_is_an_error(drive):
+    outcome = drive.body(resumable(frames(0), CUT), sse(frames(2), END))
+    assert outcome.body == frames(0)
+    assert isinstance(outcome.error, ResumeFailed)
+    assert "from event 0 to event 2" in str(outcome.error)
+
+
+def test_an_error_without_an_id_ends_the_stream(drive):
+    outcome = drive.body(resumable(frames(0), ERROR, CUT))
+    assert (outcome.error, outcome.body) == (None, frames(0) + ERROR + END)
+
+
+def test_another_event_without_an_id_is_never_repeated(drive):
+    outcome = drive.body(resumable(frames(0), b"data: x\n\n", CUT))
+    assert isinstance(outcome.error, ResumeFailed)
+    assert outcome.error.last_event_id == "ms_1:0"
+
+
+@pytest.mark.parametrize("code", [302, 400, 404, 405, 410])
+def test_a_refusal_raises_after_what_came_before(drive, code):
+    refusal = status(code, "it is gone", location="http://elsewhere.test/")
+    script = resumable(frames(0) + b"id: ms", CUT), refusal
+    outcome = drive.body(*script, follow_redirects=True)
+    assert outcome.body == frames(0)
+    assert outcome.methods == ["POST", "GET"]
+    error = outcome.error
+    assert isinstance(error, ResumeFailed)
+    assert isinstance(error, httpx2.TransportError)
+    assert isinstance(error, MidstreamError)
+    assert (error.status_code, error.last_event_id, error.events) == (code, "ms_1:0", [])
+    assert "it is gone" in str(error)
+    assert "ms_1" not in str(error)
+    assert pickle.loads(pickle.dumps(error)).status_code == code
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        lambda: httpx2.ConnectError("refused"),
+        lambda: status(429),
+        lambda: status(502),
+        lambda: httpx2.Response(200, html="<h1>Log in to the Wi-Fi</h1>"),
+        sse,
+    ],
+)
+def test_passing_obstacles_are_retried(drive, obstacle):
+    outcome = drive.body(resumable(frames(0), CUT), obstacle(), sse(frames(1), END))
+    assert (outcome.error, outcome.body) == (None, frames(0, 1) + END)
+    assert outcome.delays[0] == 0 < outcome.delays[1]
+
+
+def test_retry_after_is_honoured(drive):
+    outcome = drive.body(resumable(CUT), status(503, retry_after="0.2"), sse(END))
+    assert 0.2 <= outcome.delays[1] <= 0.25
+
+
+def test_progress_makes_the_next_retry_immediate(drive):
+    script = resumable(CUT), CUT, CUT, sse(frames(0), CUT), CUT, sse(b"id: ms", CUT), sse(END)
+    waited = [delay > 0 for delay in drive.body(*script).delays]
+    assert waited == [False, True, True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [lambda: httpx2.ConnectError("refused"), lambda: sse(b"id: ms_1:1\ndata: too lo", CUT), sse],
+    ids=["unreachable", "an event that never gets through", "empty answers"],
+)
+def test_it_gives_up_without_progress(drive, obstacle):
+    outcome = drive.body(resumable(frames(0), CUT), obstacle, client={"resume_for": 0.15})
+    assert outcome.body == frames(0)
+    assert isinstance(outcome.error, ResumeFailed)
+    assert "no progress for 0.15 s" in str(outcome.error)
+    assert len(outcome.requests) < 12
+
+
+@pytest.mark.parametrize(
+    ("heartbeat", "timeout", "silence"),
+    [("2", 600, 6), ("2", None, 6), ("2", 1, 1), ("soon", 600, 45), ("nan", 600, 45)],
+)
+def test_three_missed_heartbeats_are_a_cut(drive, heartbeat, timeout, silence):
+    outcome = drive.body(resumable(END, midstream_heartbeat=heartbeat), timeout=timeout)
+    assert outcome.requests[0].extensions["timeout"]["read"] == silence
+
+
+def test_a_timeout_shorter_than_a_heartbeat_grows_and_fails_no_quiet_stream(drive):
+    script = resumable(SILENCE), *(sse(SILENCE) for _ in range(3)), sse(frames(0), END)
+    outcome = drive.body(*script, timeout=5, client={"resume_for": 1e-6})
+    assert (outcome.error, outcome.body) == (None, frames(0) + END)
+    timeouts = [request.extensions["timeout"]["read"] for request in outcome.requests]
+    assert timeouts == [5, 10, 20, 40, 45]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        lambda: sse(b"data: a\r\n\r\ndata: b", CUT),
+        *(
+            lambda url=url: sse(b"data: a\r\n\r\ndata: b", CUT, midstream_location=url)
+            for url in (
+                "http://elsewhere.test/?midstream=ms_1",
+                "//elsewhere.test/?midstream=ms_1",
+                "https://model.test/?midstream=ms_1",
+                "http://model.test:81/?midstream=ms_1",
+                "http://[",
+            )
+        ),
+        lambda: resumable(b"data: a\r\n\r\ndata: b", CUT, content_type="text/plain"),
+    ],
+)
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_other_responses_pass_through(drive, response, method):
+    outcome = drive.body(response(), method=method)
+    assert (outcome.body, outcome.error) == (b"data: a\r\n\r\ndata: b", CUT)
+    assert outcome.methods == [method]
+    assert location(outcome.response) is None
+
+
+def test_a_post_cut_before_its_headers_is_not_sent_again(drive):
+    outcome = drive.body(CUT)
+    assert (outcome.error, outcome.methods) == (CUT, ["POST"])
+
+
+def test_a_resume_has_the_credentials_and_no_body(drive):
+    first = resumable(CUT, midstream_location="?key=k&midstream=ms_1", set_cookie="worker=2")
+    headers = {"X-Api-Key": "secret", "Cookie": "session=s; worker=1", "Last-Event-ID": "own"}
+    outcome = drive.body(first, sse(END), url=f"{URL}?key=k", headers=headers, json={"a": 1})
+    resume = outcome.requests[1]
+    assert resume.url == f"{URL}?key=k&midstream=ms_1"
+    assert resume.headers["x-api-key"] == "secret"
+    assert resume.headers["cookie"] == "session=s; worker=2"
+    assert resume.content == b""
+    assert not {"content-type", "content-length", "last-event-id"} & set(resume.headers)
+
+
+class RotatingToken(httpx2.Auth):
+    count = 0
+
+    def auth_flow(self, request):
+        self.count += 1
+        request.headers["Authorization"] = f"Bearer {self.count}"
+        yield request
+
+
+def test_the_auth_flow_runs_again_only_when_the_first_credentials_are_refused(drive):
+    script = resumable(CUT), sse(frames(0), CUT), status(401), sse(frames(1), END)
+    outcome = drive.body(*script, auth=RotatingToken())
+    assert outcome.body == frames(0, 1) + END
+    tokens = [request.headers["authorization"] for request in outcome.requests]
+    assert tokens == ["Bearer 1", "Bearer 1", "Bearer 1", "Bearer 2"]
+
+
+def test_credentials_do_not_follow_a_redirect_to_another_origin(drive):
+    redirect = status(307, location="http://other.test/chat")
+    script = redirect, resumable(CUT), status(401), status(401)
+    outcome = drive.body(*script, follow_redirects=True, client={"auth": RotatingToken()})
+    assert outcome.error.status_code == 401
+    assert outcome.requests[-1].url == "http://other.test/chat?midstream=ms_1"
+    assert not any("authorization" in request.headers for request in outcome.requests[1:])
+    assert len(outcome.response.history) == 1
+
+
+def test_each_connection_is_decompressed_on_its_own(drive):
+    packer = zlib.compressobj(wbits=31)
+    cut_short = packer.compress(frames(0) + b"id: ms") + packer.flush(zlib.Z_SYNC_FLUSH)
+    outcome = drive.body(
+        resumable(cut_short, content_encoding="gzip"),
+        sse(frames(1), CUT),
+        sse(gzip.compress(frames(2) + END), content_encoding="gzip"),
+    )
+    assert (outcome.error, outcome.body) == (None, frames(0, 1, 2) + END)
+
+
+@pytest.mark.parametrize("hook", ["raise_for_status", "read"])
+def test_response_hooks_do_not_get_in_the_way(drive, hook):
+    async def async_hook(response):
+        await response.aread() if hook == "read" else response.raise_for_status()
+
+    hooks = {"response": [async_hook if drive.asynchronous else getattr(httpx2.Response, hook)]}
+    script = resumable(frames(0) + b"id:"), status(503), sse(frames(1), END)
+    outcome = drive.body(*script, client={"event_hooks": hooks})
+    assert (outcome.error, outcome.body) == (None, frames(0, 1) + END)
+
+
+def test_an_oversized_event_raises_after_those_before_it(drive):
+    script = resumable(frames(0) + b"data: " + b"x" * 100)
+    outcome = drive.body(script, client={"max_event_bytes": 50})
+    assert outcome.body == frames(0)
+    assert isinstance(outcome.error, EventTooLarge)
+
+
+def test_a_response_that_is_read_whole_is_resumed_too():
+    script = iter([resumable(frames(0), CUT), sse(frames(1), END), status(500)])
+    with Client(transport=httpx2.MockTransport(lambda request: next(script))) as client:
+        response = client.post(URL)
+        assert response.content == frames(0, 1) + END
+        assert response.elapsed.total_seconds() >= 0
+        assert location(response) == LOCATION
+        assert client.post(URL).json()["error"]["message"] == "no"
