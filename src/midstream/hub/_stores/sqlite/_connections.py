@@ -1,0 +1,143 @@
+"""A store's two connections. Each has its own thread, so no read waits for a write."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import json
+
+from midstream.hub._limits import Limits
+from midstream.hub._stores.sqlite import _file
+from midstream.hub._stores.sqlite._file import explain, is_busy, scalar
+from midstream.hub._stores.sqlite._snapshot import Snapshot, as_json, clock
+from midstream.hub._stores.sqlite._transaction import Transaction
+from midstream.hub._stores.sqlite._worker import Job, Worker
+
+# Seconds between two looks for other connections' commits.
+_POLL_LIVELY = 0.005  # a watched stream was written in the last `_LIVELY_FOR` seconds
+_POLL_WATCHING = 0.025
+_POLL_IDLE = 0.25  # only a cancellation or a deletion can matter
+_LIVELY_FOR = 1.0
+
+
+class Writer(Worker):
+    """Commits all the jobs that are waiting together.
+
+    A job takes a `Transaction`, or if it is bare, the connection outside of any.
+    """
+
+    def __init__(self, path: str, limits: Limits, author: int) -> None:
+        super().__init__(path, "midstream-sqlite-writer")
+        self._limits = limits
+        self._author = author
+
+    def connect(self) -> sqlite3.Connection:
+        return _file.open_for_writing(self.path)
+
+    def serve(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.bare:
+                self.run_alone(job, self.db)
+        if jobs := [job for job in jobs if not job.bare]:
+            self._serve_together(jobs)
+
+    def _serve_together(self, jobs: list[Job]) -> None:
+        try:
+            while not self._commit(jobs):
+                pass
+        except Exception as error:
+            if is_busy(error):
+                raise
+            if len(jobs) == 1:
+                jobs[0].error, jobs[0].served = explain(error, self.path), True
+                return
+            for job in jobs:  # alone, each fails only for a reason of its own
+                self._serve_together([job])
+
+    def _commit(self, jobs: list[Job]) -> bool:
+        self.db.execute("BEGIN IMMEDIATE")
+        try:
+            transaction = Transaction(self.db, self._limits)
+            for job in jobs:
+                job.result = job.run(transaction)
+            if transaction.written or transaction.stopped:
+                changed = as_json(transaction.written), as_json(transaction.stopped)
+                self.db.execute(
+                    "INSERT INTO changes (author, at, written, stopped) VALUES (?, ?, ?, ?)",
+                    (self._author, transaction.now, *changed),
+                )
+            if clock() >= transaction.valid_until:  # the process was paused since it checked
+                return False
+            self.db.execute("COMMIT")
+        finally:
+            if self.db.in_transaction:
+                self.db.execute("ROLLBACK")
+        for job in jobs:
+            job.served = True
+        return True
+
+
+class Reader(Worker):
+    """Gives each job a `Snapshot`, and between jobs looks for other connections' commits."""
+
+    def __init__(self, path: str, author: int, on_change: Callable[[set[str]], None]) -> None:
+        super().__init__(path, "midstream-sqlite-reader")
+        self._author = author
+        self._on_change = on_change
+        self.watched: set[str] = set()  # the loop changes it; the thread only looks ids up
+        self._seen = 0
+        self._polled_at = 0.0
+        self._lively_until = 0.0
+
+    def connect(self) -> sqlite3.Connection:
+        return _file.open_for_reading(self.path)
+
+    def serve(self, jobs: list[Job]) -> None:
+        self.db.execute("BEGIN")
+        try:
+            snapshot = Snapshot(self.db)
+            for job in jobs:
+                self.run_alone(job, snapshot)
+        finally:
+            if self.db.in_transaction:
+                self.db.execute("ROLLBACK")
+
+    def skip_changes(self, snapshot: Snapshot) -> None:
+        self._seen = scalar(snapshot.db, "SELECT max(number) FROM changes") or 0
+
+    def tick(self) -> float:
+        now = time.monotonic()
+        if now >= self._polled_at + self._interval(now):
+            self._polled_at = now
+            with suppress(sqlite3.Error):  # the hub's own calls will report it
+                self._poll()
+        return max(0.0, self._polled_at + self._interval(now) - time.monotonic())
+
+    def _interval(self, now: float) -> float:
+        if not self.watched:
+            return _POLL_IDLE
+        return _POLL_LIVELY if now < self._lively_until else _POLL_WATCHING
+
+    def _poll(self) -> None:
+        sql = """
+            SELECT max(number),
+                group_concat(written) FILTER (WHERE author != ?1 AND ?3),
+                group_concat(stopped) FILTER (WHERE author != ?1)
+            FROM changes WHERE number > ?2
+        """
+        parameters = self._author, self._seen, bool(self.watched)
+        [(last, written, stopped)] = self.db.execute(sql, parameters)
+        if last is None:
+            return
+        self._seen = last
+        changed = self.watched.intersection(_ids(written))
+        if changed:
+            self._lively_until = self._polled_at + _LIVELY_FOR
+        changed.update(_ids(stopped))
+        if changed:
+            self.on_loop(self._on_change, changed)
+
+
+def _ids(lists: str | None) -> list[str]:
+    return [stream_id for ids in json.decode(f"[{lists or ''}]") for stream_id in ids]

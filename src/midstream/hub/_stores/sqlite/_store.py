@@ -1,0 +1,76 @@
+"""The store's calls, each handed to the thread that serves it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from midstream.hub._limits import Limits
+from midstream.hub._store import Note, Page, Record, Write
+from midstream.hub._stores.sqlite import _sweep
+from midstream.hub._stores.sqlite._connections import Reader, Writer
+
+_SWEEP_SECONDS = 1.0
+
+
+class SqliteStore:
+    batch_window = 0.01
+
+    def __init__(self, path: str, limits: Limits) -> None:
+        author = secrets.randbits(63)  # tells this store's commits from others'
+        self._path = path
+        self._writer = Writer(path, limits, author)
+        self._reader = Reader(path, author, self._report)
+
+    async def open(self, on_change: Callable[[str], None]) -> None:
+        self._on_change = on_change
+        await self._writer.start()
+        await self._reader.start()
+        await self._reader.call(self._reader.skip_changes)
+
+    async def close(self) -> None:
+        try:
+            await self._reader.stop()
+        finally:
+            await self._writer.stop()  # the file's last connection folds the log into it
+
+    async def create(self, stream_id: str, token: str, meta: str, reopen: bool) -> Record:
+        return await self._writer.call(lambda tx: tx.create(stream_id, token, meta, reopen))
+
+    async def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
+        return await self._writer.call(lambda tx: tx.write(writes))
+
+    async def read(self, wanted: Sequence[tuple[str, int]], max_bytes: int) -> list[Page | None]:
+        return await self._reader.call(lambda snapshot: snapshot.read(wanted, max_bytes))
+
+    async def delete(self, stream_id: str) -> None:
+        await self._writer.call(lambda tx: tx.delete(stream_id))
+
+    def watch(self, stream_id: str) -> None:
+        if not self._reader.watched:
+            self._reader.wake()
+        self._reader.watched.add(stream_id)
+        asyncio.get_running_loop().call_soon(self._on_change, stream_id)
+
+    def unwatch(self, stream_id: str) -> None:
+        self._reader.watched.discard(stream_id)
+
+    async def put_notes(self, author: str, texts: Mapping[str, str]) -> None:
+        await self._writer.call(lambda tx: tx.put_notes(author, texts))
+
+    async def notes(self, stream_ids: Sequence[str]) -> list[list[Note]]:
+        return await self._reader.call(lambda snapshot: snapshot.notes(stream_ids))
+
+    async def newest(self, limit: int) -> list[str]:
+        return await self._reader.call(lambda snapshot: snapshot.newest(limit))
+
+    async def sweep(self) -> None:
+        deadline = time.monotonic() + _SWEEP_SECONDS
+        due = await self._reader.call(_sweep.is_due)
+        while due and time.monotonic() < deadline:
+            due = await self._writer.call(_sweep.step)
+        await self._writer.call(lambda db: _sweep.shrink_log(db, self._path), bare=True)
+
+    def _report(self, stream_ids: set[str]) -> None:
+        for stream_id in stream_ids:
+            self._on_change(stream_id)

@@ -1,0 +1,93 @@
+"""Giving space back, in steps short enough that appends hardly wait for them."""
+
+import os
+import sqlite3
+
+from msgspec import json
+
+from midstream.hub._limits import MIB
+from midstream.hub._stores.sqlite._file import PAGE_BYTES, WAL_BYTES, scalar, size_of
+from midstream.hub._stores.sqlite._snapshot import SECOND, Snapshot, clock
+from midstream.hub._stores.sqlite._transaction import Transaction
+
+_STEP_STREAMS = 200
+_STEP_SEGMENTS = 500
+_STEP_BYTES = 2 * MIB
+_STEP_TIME = SECOND // 200
+# New events reuse free pages. Moving pages to shrink the file pays only past this share of it.
+_FREE_SHARE = 1 / 8
+_CHANGES_KEPT = 3 * SECOND
+_QUIET_AFTER = SECOND
+
+_EXPIRED = """
+    SELECT id FROM streams INDEXED BY ended_streams
+    WHERE ended_at IS NOT NULL AND expires_at <= ?1
+    UNION ALL
+    SELECT id FROM streams INDEXED BY running_streams WHERE ended_at IS NULL AND expires_at <= ?1
+"""
+# The last change stays, so that its number is not used again.
+_OLD_CHANGES = """
+    changes WHERE abs(at - ?1) > ?2 AND number < (SELECT max(number) FROM changes)
+"""
+
+
+def is_due(snapshot: Snapshot) -> bool:
+    """Whether `step` has work. Asking takes no lock, so an idle store is never written."""
+    sql = f"""
+        SELECT EXISTS ({_EXPIRED}) OR EXISTS (SELECT 1 FROM garbage)
+            OR EXISTS (SELECT 1 FROM {_OLD_CHANGES})
+    """
+    return bool(scalar(snapshot.db, sql, snapshot.now, _CHANGES_KEPT)) or _is_sparse(snapshot.db)
+
+
+def step(transaction: Transaction) -> bool:
+    """Do a little of the work, and say whether more may be left."""
+    db, now = transaction.db, transaction.now
+    db.execute(f"DELETE FROM {_OLD_CHANGES}", (now, _CHANGES_KEPT))
+    sql = f"SELECT json_group_array(id) FROM ({_EXPIRED} LIMIT {_STEP_STREAMS})"
+    if expired := json.decode(scalar(db, sql, now)):
+        transaction.remove(expired)
+    if _collect_garbage(db) or len(expired) == _STEP_STREAMS:
+        return True
+    if not _is_sparse(db):
+        return False
+    db.execute(f"PRAGMA incremental_vacuum({_STEP_BYTES // PAGE_BYTES})").fetchall()
+    return True
+
+
+def shrink_log(db: sqlite3.Connection, path: str) -> None:
+    """Fold the write-ahead log into the file and empty it, unless someone is using it just now.
+
+    A log in steady use is kept, since overwriting a file is faster than growing one.
+    """
+    last_change = scalar(db, "SELECT at FROM changes ORDER BY number DESC LIMIT 1") or 0
+    in_use = 0 <= clock() - last_change < _QUIET_AFTER
+    if size_of(f"{os.path.realpath(path)}-wal") > (WAL_BYTES if in_use else 0):
+        scalar(db, "PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _collect_garbage(db: sqlite3.Connection) -> bool:
+    began = clock()
+    while (key := scalar(db, "SELECT min(stream) FROM garbage")) is not None:
+        if not 0 <= clock() - began < _STEP_TIME:
+            return True
+        oldest = "FROM segments WHERE stream = ?1 ORDER BY next LIMIT"
+        db.execute(
+            f"""
+            DELETE FROM segments WHERE rowid IN (
+                SELECT id FROM (SELECT rowid AS id, position {oldest} {_STEP_SEGMENTS})
+                WHERE position < (SELECT position {oldest} 1) + {_STEP_BYTES}
+            )
+            """,
+            (key,),
+        )
+        db.execute(
+            f"DELETE FROM garbage WHERE stream = ?1 AND NOT EXISTS (SELECT 1 {oldest} 1)", (key,)
+        )
+    return False
+
+
+def _is_sparse(db: sqlite3.Connection) -> bool:
+    free: int = scalar(db, "PRAGMA freelist_count")
+    pages: int = scalar(db, "PRAGMA page_count")
+    return free > pages * _FREE_SHARE and bool(scalar(db, "PRAGMA auto_vacuum"))
