@@ -20,8 +20,11 @@ from midstream.sse._framing import MAX_EVENT_BYTES, Chunk, Framer
 EventT = TypeVar("EventT")
 
 DONE = b"[DONE]"
+DECODING_ERRORS = (ValueError, RecursionError, msgspec.MsgspecError)
 _QUOTED_BYTES = 300
 _HEARTBEAT_NAMES = frozenset({b"ping", b"heartbeat", b"keepalive", b"keep-alive", b"keep_alive"})
+
+_decode_json = msgspec.json.Decoder().decode
 
 
 def quote(data: bytes) -> str:
@@ -30,8 +33,17 @@ def quote(data: bytes) -> str:
     return repr(text) + ("..." if len(data) > _QUOTED_BYTES else "")
 
 
+def to_payload(data: str | bytes) -> bytes:
+    """An event's data as bytes, a lone surrogate becoming its JSON escape."""
+    return data.encode(errors="backslashreplace") if isinstance(data, str) else bytes(data)
+
+
 def load_json(payload: bytes) -> Any:
     """Parse JSON as servers write it, with the `NaN`s and lone surrogates that msgspec refuses."""
+    try:
+        return _decode_json(payload)
+    except DECODING_ERRORS:
+        pass
     try:
         return json.loads(payload.decode(), strict=False)
     except UnicodeDecodeError:
@@ -40,6 +52,17 @@ def load_json(payload: bytes) -> Any:
         raise InvalidPayload(f"an event's data is nested too deeply: {quote(payload)}") from None
     except ValueError as error:
         raise InvalidPayload(f"an event's data is not JSON ({error}): {quote(payload)}") from None
+
+
+def explain_refusal(payload: bytes, error: Exception) -> MidstreamError:
+    """The error to raise for a payload on which decoding raised `error`."""
+    if isinstance(error, MidstreamError):
+        return error
+    try:
+        load_json(payload)
+    except MidstreamError as cause:
+        return cause
+    return InvalidPayload(f"an event's data has the wrong shape ({error}): {quote(payload)}")
 
 
 def error_message(payload: bytes) -> str:
@@ -67,6 +90,18 @@ def find_message(value: Any) -> str | None:
     return None
 
 
+def is_error(value: Any) -> bool:
+    """Whether parsed JSON that is nothing else has the look of an error."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, dict) and bool(
+        value.get("error")
+        or value.get("errors")
+        or value.get("detail")
+        or isinstance(value.get("message"), str)
+    )
+
+
 def _json_or_none(payload: bytes) -> Any:
     try:
         return load_json(payload)
@@ -81,15 +116,7 @@ def _is_whole(payload: bytes) -> bool:
 
 def _is_error_body(body: bytes) -> bool:
     """Whether bytes outside any event are a JSON error, as a failed request's body is."""
-    value = _json_or_none(body) if body.lstrip().startswith((b"{", b"[")) else None
-    if isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, dict) and bool(
-        value.get("error")
-        or value.get("errors")
-        or value.get("detail")
-        or isinstance(value.get("message"), str)
-    )
+    return body.lstrip().startswith((b"{", b"[")) and is_error(_json_or_none(body))
 
 
 class PayloadReader(ABC, Generic[EventT]):
@@ -179,7 +206,7 @@ class PayloadReader(ABC, Generic[EventT]):
             if payload:
                 try:
                     self._read(payload, events)
-                except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+                except DECODING_ERRORS as error:
                     self._refuse(frame, payload, error)
             if payload is None or frame.find(b"error") >= 0:
                 self._find_error(frame, events)
@@ -205,10 +232,7 @@ class PayloadReader(ABC, Generic[EventT]):
         # A reported error may be plain text, and nothing that follows one must hide it.
         if name == b"error" or self._error or name in _HEARTBEAT_NAMES or payload.isspace():
             return
-        if isinstance(error, MidstreamError):
-            raise error
-        load_json(payload)
-        raise InvalidPayload(f"an event's data has the wrong shape ({error}): {quote(payload)}")
+        raise explain_refusal(payload, error) from None
 
     def _read_last_frame(self, events: list[EventT]) -> bool:
         """Read a frame that lacks its blank line if it is whole. Return whether it was cut."""

@@ -1,0 +1,99 @@
+"""Work out which tool call a fragment in a Chat Completions chunk belongs to."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from midstream.errors import InvalidPayload
+from midstream.llm._draft import Call, Choice
+from midstream.llm._events import Events
+from midstream.llm._values import as_arguments, as_integer, as_label
+from midstream.sse._payloads import load_json
+
+
+class FunctionDelta(Struct, gc=False):
+    name: Any = None
+    arguments: Any = None
+
+
+class CallDelta(Struct, gc=False):
+    index: Any = None
+    id: Any = None
+    function: FunctionDelta | None = None
+    custom: Any = None
+    extra_content: Any = None
+
+
+_NO_FUNCTION = FunctionDelta()
+
+
+class CallSorter:
+    """Sorts the fragments of one choice's calls by index, and by id and name where that fails."""
+
+    def __init__(self, choice: Choice) -> None:
+        self._choice = choice
+        # The key `None` holds the latest call, which is the one meant where there is no index.
+        self._by_index: dict[int | None, Call] = {}
+        self._by_id: dict[tuple[int | None, str], Call] = {}
+        self._last_fragments: dict[Call, str] = {}
+
+    def read(self, entry: CallDelta, events: Events) -> None:
+        function = entry.function or _NO_FUNCTION
+        index, arguments = entry.index, function.arguments
+        if type(index) is not int:
+            index = as_integer(index)
+        if type(arguments) is not str:
+            arguments = as_arguments(arguments)
+        call = self._by_index.get(index)
+        if call is None or entry.id or function.name or not call.name:
+            call_id, name = as_label(entry.id), as_label(function.name)
+            if not (call or call_id or name or arguments):
+                return
+            call = self._find(index, call_id, name, arguments)
+            if call.name or arguments:
+                call.announce(events)
+        if arguments:
+            self._last_fragments[call] = arguments
+            call.arguments.add(arguments, events)
+        if entry.extra_content:
+            self._choice.carry({"extra_content": entry.extra_content}, on=call)
+
+    def _find(self, index: int | None, call_id: str, name: str, arguments: str) -> Call:
+        call = self._by_id.get((index, call_id))
+        if call is None:
+            call = self._by_index.get(index)
+            if call is None or self._starts_another(call, index, call_id, name, arguments):
+                call = self._choice.new_call()
+        if call_id and not call.id:
+            call.id = call_id
+            self._by_id[index, call_id] = self._by_id[None, call_id] = call
+        if name and name != call.name and not call.arguments:
+            # A name may come in pieces, or be sent again as it grows.
+            call.name = name if name.startswith(call.name) else call.name + name
+        call.name = call.name or name
+        self._by_index[index] = self._by_index[None] = call
+        return call
+
+    def _starts_another(
+        self, call: Call, index: int | None, call_id: str, name: str, arguments: str
+    ) -> bool:
+        """Whether a fragment that has the index of `call`, but not its id, is a new call."""
+        opens_object = arguments.lstrip().startswith("{")
+        if call_id and call.id:
+            # A few servers make up a new id for every fragment, but those fragments have no name.
+            return bool(name) or ((opens_object or not arguments) and self._is_whole(call))
+        if not name or not call.name:
+            return False
+        if name != call.name:
+            return index is None or bool(call.arguments)
+        return (opens_object or (index is None and not arguments)) and self._is_whole(call)
+
+    def _is_whole(self, call: Call) -> bool:
+        # The cheap test comes first, so that a long call is not parsed again for each fragment.
+        if not self._last_fragments.get(call, "").rstrip().endswith("}"):
+            return False
+        try:
+            load_json(str(call.arguments).encode())
+        except InvalidPayload:
+            return False
+        return True

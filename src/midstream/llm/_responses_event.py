@@ -1,0 +1,69 @@
+"""Parse one Responses payload by itself."""
+
+from midstream.errors import MidstreamError
+from midstream.llm import _responses
+from midstream.llm._dialect import reports_error
+from midstream.llm._events import (
+    Events,
+    FunctionCallArgumentsDelta,
+    FunctionCallArgumentsDone,
+    FunctionCallStarted,
+    OtherResponseEvent,
+    OutputTextDelta,
+    ReasoningDelta,
+    RefusalDelta,
+    ResponseCreated,
+    ResponseError,
+    ResponsesEvent,
+)
+from midstream.llm._values import Json, as_integer, as_label, as_object, mend
+from midstream.sse._payloads import DECODING_ERRORS, error_message, load_json, to_payload
+
+_TEXT_EVENTS: dict[str, type[OutputTextDelta | RefusalDelta | ReasoningDelta]] = {
+    _responses.TEXT_DELTA: OutputTextDelta,
+    _responses.REFUSAL_DELTA: RefusalDelta,
+    **dict.fromkeys(_responses.REASONING_DELTAS, ReasoningDelta),
+}
+
+
+def parse_responses_event(data: str | bytes) -> ResponsesEvent:
+    """Parse the data of one Responses event. What is unknown or malformed is `OtherResponseEvent`.
+
+    One payload cannot tell how many calls came before it, so `call` is its `output_index` here.
+    """
+    payload = to_payload(data)
+    kind = ""
+    try:
+        value = load_json(payload)
+        kind = as_label(as_object(value).get("type"))
+        if (event := _modelled(kind, value)) is not None:
+            return event
+        if reports_error(value):
+            return ResponseError(error_message(payload))
+    except (MidstreamError, *DECODING_ERRORS):
+        pass
+    text = data if isinstance(data, str) else payload.decode(errors="replace")
+    return OtherResponseEvent(text, kind or None)
+
+
+def _modelled(kind: str, event: Json) -> ResponsesEvent | None:
+    if not kind:
+        return None
+    delta = event.get("delta")
+    if kind in _TEXT_EVENTS and type(delta) is str:
+        return _TEXT_EVENTS[kind](mend(delta))
+    call = as_integer(event.get("output_index")) or 0
+    if kind == _responses.ARGUMENTS_DELTA and type(delta) is str:
+        return FunctionCallArgumentsDelta(mend(delta), call)
+    if kind == _responses.ARGUMENTS_DONE and type(event.get("arguments")) is str:
+        return FunctionCallArgumentsDone(mend(event["arguments"]), call)
+    item = as_object(event.get("item"))
+    if kind == _responses.ITEM_ADDED and item.get("type") == "function_call":
+        return FunctionCallStarted(as_label(item.get("call_id")), as_label(item.get("name")), call)
+    if kind == _responses.CREATED:
+        return ResponseCreated(as_label(as_object(event.get("response")).get("id")))
+    if kind in _responses.ENDINGS:
+        events: Events = []
+        _responses.Responses().read_ending(event, events)
+        return events[-1]
+    return None

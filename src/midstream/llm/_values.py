@@ -1,0 +1,90 @@
+"""Take values out of parsed JSON: strictly where they are the answer, leniently elsewhere."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from midstream.errors import InvalidPayload
+from midstream.sse._payloads import load_json
+
+Json: TypeAlias = dict[str, Any]
+Shape = TypeVar("Shape")
+
+_MAX_INTEGER_DIGITS = 18
+
+
+def decode_leniently(payload: bytes, shape: type[Shape]) -> Shape:
+    """Decode a payload that msgspec refused, which it does for `NaN` and for half a character."""
+    return msgspec.convert(load_json(payload), shape)
+
+
+def mend(text: str) -> str:
+    """Join the surrogate pairs in `text`, and replace lone surrogates with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def as_object(value: Any) -> Json:
+    """`value` if it is an object, else an empty one."""
+    return value if type(value) is dict else {}
+
+
+def as_objects(value: Any) -> list[Json]:
+    """The objects in `value` if it is an array."""
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def as_label(value: Any) -> str:
+    """An id, a name or a reason; empty if there is none."""
+    if type(value) is str:
+        return mend(value)
+    return str(value) if type(value) is int else ""
+
+
+def as_integer(value: Any) -> int | None:
+    """A count or an index, also when it is written as `12.0` or `"12"`."""
+    if type(value) is int:
+        return value
+    if type(value) is float and value.is_integer():
+        return int(value)
+    if type(value) is str and value.isdecimal() and len(value) <= _MAX_INTEGER_DIGITS:
+        return int(value)
+    return None
+
+
+def as_text(value: Any) -> str:
+    """A piece of the answer. To skip one of another type would lose text, so that is an error."""
+    if type(value) is str:
+        return value
+    if value is None:
+        return ""
+    raise msgspec.ValidationError(f"expected text, got {type(value).__name__}")
+
+
+def as_arguments(value: Any) -> str:
+    """A tool call's arguments as JSON text, whether they came as text or as a value."""
+    if type(value) is str:
+        return value
+    return "" if value is None else to_json(value)
+
+
+def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> str:
+    """Compact JSON, with the keys in the order they came."""
+    try:
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=default)
+    except RecursionError:
+        raise InvalidPayload("a tool call's arguments are nested too deeply") from None
+
+
+def find_count(usage: Json, *paths: str) -> int | None:
+    """The first count that is present at one of the dotted `paths`."""
+    for path in paths:
+        value: Any = usage
+        for name in path.split("."):
+            value = as_object(value).get(name)
+        if (count := as_integer(value)) is not None:
+            return count
+    return None
