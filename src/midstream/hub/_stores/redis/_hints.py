@@ -1,0 +1,133 @@
+"""News of other processes' writes, over one subscriber connection."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from itertools import count
+
+from redis.asyncio.connection import Connection
+from redis.exceptions import ResponseError
+
+from midstream.hub._stores.redis._keys import Keys
+from midstream.hub._stores.redis._link import FAILURES, TIMEOUT, Command, connected, pack
+from midstream.hub._stores.redis._nodes import Nodes
+from midstream.hub._stores.redis._settings import Settings
+
+_log = logging.getLogger("midstream.hub")
+
+_PING_INTERVAL = 2.0
+_RETRY_INTERVAL = 0.25
+_REFUSED_INTERVAL = 30.0
+
+
+class Hints:
+    """Subscribes to the watched streams' channels and to the one for endings, and stays so.
+
+    A cluster passes every message to every node, so any one of them will do.
+    """
+
+    def __init__(self, settings: Settings, keys: Keys, nodes: Nodes) -> None:
+        self._settings = settings
+        self._keys = keys
+        self._nodes = nodes
+        self._watched: dict[bytes, str] = {}  # stream ids by channel
+        self._changed: set[bytes] = set()  # channels whose state Redis has yet to be told
+        self._wake = asyncio.Event()
+        self._tried = asyncio.Event()
+        self._heard = False
+        self._task: asyncio.Task[None] | None = None
+
+    async def open(self, on_change: Callable[[str], None]) -> None:
+        self._on_change = on_change
+        self._task = asyncio.create_task(self._run())
+        await self._tried.wait()
+
+    async def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def watch(self, stream_id: str) -> None:
+        channel, _ = self._keys.of(stream_id)
+        self._watched[channel] = stream_id
+        self._changed.add(channel)
+        self._wake.set()
+
+    def unwatch(self, stream_id: str) -> None:
+        channel, _ = self._keys.of(stream_id)
+        if self._watched.pop(channel, None) is not None:
+            self._changed.add(channel)
+            self._wake.set()
+
+    async def _run(self) -> None:
+        for turn in count():
+            addresses = self._nodes.addresses
+            pause = _RETRY_INTERVAL
+            try:
+                await self._subscribe(self._settings.connection(addresses[turn % len(addresses)]))
+            except ResponseError as error:
+                reason = self._settings.describe(error)
+                _log.warning("Redis refused a subscription, so live readers will lag: %s", reason)
+                pause = _REFUSED_INTERVAL
+            except FAILURES:
+                pass  # The store's calls fail too, and their callers report it.
+            finally:
+                self._tried.set()
+            self._changed.clear()
+            await asyncio.sleep(pause)
+
+    async def _subscribe(self, connection: Connection) -> None:
+        async with connected(connection):
+            self._changed = {self._keys.endings, *self._watched}
+            self._wake.set()
+            jobs = (self._listen, self._tell, self._ping)
+            tasks = [asyncio.create_task(job(connection)) for job in jobs]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _listen(self, connection: Connection) -> None:
+        while True:
+            kind, channel, *rest = await connection.read_response()
+            self._heard = True
+            if (stream_id := self._watched.get(channel)) is not None:
+                # A subscription's confirmation is the first hint.
+                self._on_change(stream_id)
+            elif channel == self._keys.endings:
+                self._tried.set()
+                if kind == b"message":
+                    self._on_change(self._keys.stream_id(rest[0]))
+
+    async def _tell(self, connection: Connection) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            changed, self._changed = self._changed, set()
+            wanted = {
+                each for each in changed if each in self._watched or each == self._keys.endings
+            }
+            if wanted:
+                await _send(connection, (b"SUBSCRIBE", *wanted))
+            if unwanted := changed - wanted:
+                await _send(connection, (b"UNSUBSCRIBE", *unwanted))
+
+    async def _ping(self, connection: Connection) -> None:
+        """Raise if the server has gone without closing the connection."""
+        while True:
+            self._heard = False
+            await asyncio.sleep(_PING_INTERVAL)
+            if not self._heard:
+                await _send(connection, (b"PING",))
+                await asyncio.sleep(TIMEOUT)
+            if not self._heard:
+                raise TimeoutError
+
+
+async def _send(connection: Connection, command: Command) -> None:
+    # redis-py would connect anew, without the subscriptions.
+    if not connection.is_connected:
+        raise ConnectionError
+    async with asyncio.timeout(TIMEOUT):
+        await connection.send_packed_command(pack(command), check_health=False)
