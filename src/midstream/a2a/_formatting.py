@@ -2,9 +2,8 @@
 
 import msgspec
 
-from midstream.errors import InvalidField
-from midstream.sse import encode
-from midstream.sse._encoding import encode_json, to_utf8
+from midstream.sse._encoding import _field, encode_json, to_utf8
+from midstream.sse._framing import CR, LF, normalise_newlines
 
 
 def format_response_as_sse(response: object, event_id: int | str) -> str:
@@ -33,7 +32,8 @@ def format_json_as_sse(json: str, event_id: int | str) -> str:
 
 def frame(json: bytes, event_id: int | str) -> bytes:
     """The formatters' frame, for JSON in UTF-8."""
-    if event_id is None:
-        raise InvalidField("id must be an integer or a string, not None")
-    id_line, _, data_lines = encode(json, id=event_id).partition(b"\n")
-    return b"%b%b\n\n" % (data_lines[:-1], id_line)
+    if LF in json or CR in json:
+        json = normalise_newlines(json).replace(b"\n", b"\ndata: ")
+    if type(event_id) is int:
+        return b"data: %b\nid: %d\n\n" % (json, event_id)
+    return b"data: %b\n%b\n" % (json, _field("id", event_id))

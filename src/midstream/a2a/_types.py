@@ -25,7 +25,7 @@ def ends_turn(state: str) -> bool:
     return phase in _TERMINAL or phase in _INTERRUPTED
 
 
-class _Object(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+class _Object(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     pass
 
 
@@ -162,7 +162,7 @@ class OtherEvent(_Object, frozen=True):
     data: str
 
 
-class _Response(msgspec.Struct, frozen=True, tag_field="jsonrpc", tag="2.0"):
+class _Response(msgspec.Struct, frozen=True, tag_field="jsonrpc", tag="2.0", gc=False):
     pass
 
 
