@@ -1,5 +1,7 @@
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.stores"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,4 +1,4 @@
-"""A hub's limits, and the fixed sizes that bound its memory."""
+"""A hub's limits, and the fixed sizes and delays beside them."""
 
 from dataclasses import dataclass, fields
 
@@ -8,6 +8,9 @@ MIB = 1024 * KIB
 # What a writer gathers before it waits, and a reader takes at once. Large enough to spread the
 # cost of a commit or a send over hundreds of tokens, small enough for thousands of stalled readers.
 CHUNK_BYTES = 64 * KIB
+
+# Seconds between tries while the store cannot be reached.
+RETRY_DELAY = 0.1
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,100 @@
+"""Group commit: one write to the store for all the streams that have something new."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from time import monotonic
+
+from midstream.errors import StoreUnavailable
+from midstream.hub._appender import Appender
+from midstream.hub._limits import MIB, RETRY_DELAY
+from midstream.hub._observer import Observer
+from midstream.hub._store import Store, Write
+
+logger = logging.getLogger("midstream.hub")
+
+# The rest waits for the next batch, so that no single commit holds the store for long.
+_BATCH_BYTES = 4 * MIB
+_BATCH_STREAMS = 1000
+
+
+class Committer:
+    """Writes for its appenders in turn, with one batch in flight."""
+
+    def __init__(self, store: Store, observer: Observer) -> None:
+        self._store = store
+        self._observer = observer
+        self._queue: dict[Appender, None] = {}
+        self._due = asyncio.Event()
+        self._failing = False
+
+    def enqueue(self, appender: Appender) -> None:
+        if not self._queue:
+            self._due.set()
+        self._queue[appender] = None
+
+    async def run(self) -> None:
+        window = self._store.batch_window
+        while True:
+            while not self._queue:
+                self._due.clear()
+                await self._due.wait()
+            started_at = monotonic()
+            appenders, writes = self._take_batch()
+            awaited = window and any(appender.feed.on_progress for appender in appenders)
+            if not await self._commit(appenders, writes, started_at):
+                await asyncio.sleep(RETRY_DELAY)
+            elif window and not awaited and (len(writes) > 1 or self._queue):
+                # Under load, fewer and larger commits cost less. A lone event never waits here.
+                await asyncio.sleep(started_at + window - monotonic())
+
+    def _take_batch(self) -> tuple[list[Appender], list[Write]]:
+        queued = list(self._queue)
+        self._queue.clear()
+        appenders: list[Appender] = []
+        writes: list[Write] = []
+        size = 0
+        for appender in queued:
+            if appender.feed.outcome is not None:
+                continue
+            if size >= _BATCH_BYTES or len(writes) >= _BATCH_STREAMS:
+                self._queue[appender] = None
+                continue
+            write = appender.take()
+            if write.segment is not None:
+                size += len(write.segment.data)
+            appenders.append(appender)
+            writes.append(write)
+        return appenders, writes
+
+    async def _commit(
+        self, appenders: Sequence[Appender], writes: Sequence[Write], started_at: float
+    ) -> bool:
+        if not writes:
+            return True
+        try:
+            refused = await self._store.write(writes)
+        except Exception as error:
+            if not self._failing:
+                unexpected = not isinstance(error, StoreUnavailable)
+                logger.error("Writing to the store failed: %s", error, exc_info=unexpected)
+            self._failing = True
+            for appender in appenders:
+                appender.unanswered()
+            return False
+        if self._failing:
+            self._failing = False
+            logger.info("The store takes writes again")
+        seconds = monotonic() - started_at
+        events = size = 0
+        for appender, write in zip(appenders, writes, strict=True):
+            if refused and write.stream_id in refused:
+                appender.refused(write, refused[write.stream_id], started_at)
+                continue
+            appender.applied(write, started_at)
+            if (segment := write.segment) is not None:
+                events += segment.end - segment.seq
+                size += len(segment.data)
+        if events:
+            self._observer.committed(events, size, seconds)
+        return True

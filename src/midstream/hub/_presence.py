@@ -1,0 +1,111 @@
+"""Who is reading a stream, across all the processes that share a store."""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from time import time
+
+import msgspec
+
+from midstream.errors import StoreUnavailable
+from midstream.hub._limits import Limits
+from midstream.hub._store import Store
+
+_ANNOUNCE_DELAY = 0.1  # gathers the comings and goings of a busy moment into one write
+_RESUMES_KEPT = 50
+_STREAMS_REMEMBERED = 1000  # whose readers have left: a returning one adds to their resumes
+
+
+class Resume(msgspec.Struct, frozen=True, gc=False):
+    """A reader joined a stream at time `at`, after the event numbered `after`."""
+
+    at: float
+    after: int
+
+
+class _Local(msgspec.Struct, omit_defaults=True):
+    """One process's note on one stream, stored as JSON."""
+
+    readers: int = 0
+    resumes: list[Resume] = []
+
+
+class Audience(msgspec.Struct, frozen=True):
+    """A stream's readers in all processes."""
+
+    readers: int
+    idle: float  # seconds since the last one was seen
+    resumes: tuple[Resume, ...]
+
+
+_decode_note = msgspec.json.Decoder(_Local).decode
+
+
+class Presence:
+    """Counts this loop's readers, and tells the store soon after each change."""
+
+    def __init__(self, store: Store, limits: Limits) -> None:
+        self._store = store
+        self._limits = limits
+        self._author = secrets.token_hex(8)
+        self._reading: dict[str, _Local] = {}
+        self._left: OrderedDict[str, _Local] = OrderedDict()
+        self._changed: dict[str, _Local] = {}
+        self._due = asyncio.Event()
+        self._announcing = asyncio.Lock()
+
+    def join(self, stream_id: str, after: int | None) -> None:
+        local = self._reading.get(stream_id) or self._left.pop(stream_id, None) or _Local()
+        local.readers += 1
+        if after is not None:
+            local.resumes = [*local.resumes[1 - _RESUMES_KEPT :], Resume(time(), after)]
+        self._reading[stream_id] = self._changed[stream_id] = local
+        self._due.set()
+
+    def leave(self, stream_id: str) -> None:
+        local = self._changed[stream_id] = self._reading[stream_id]
+        local.readers -= 1
+        if not local.readers:
+            del self._reading[stream_id]
+            if local.resumes:
+                self._left[stream_id] = local
+                if len(self._left) > _STREAMS_REMEMBERED:
+                    self._left.popitem(last=False)
+        self._due.set()
+
+    def renew(self) -> None:
+        """A note older than the lease counts for no reader, since its process may be dead."""
+        if self._reading:
+            self._changed.update(self._reading)
+            self._due.set()
+
+    async def audiences(self, stream_ids: Sequence[str]) -> list[Audience]:
+        """Each stream's audience, this loop's latest changes included."""
+        await self.announce()
+        audiences = []
+        for notes in await self._store.notes(stream_ids):
+            decoded = [(_decode_note(note.text), note.age) for note in notes]
+            readers = sum(local.readers for local, age in decoded if age < self._limits.lease)
+            idle = 0.0 if readers else min((age for _, age in decoded), default=float("inf"))
+            resumes = [resume for local, _ in decoded for resume in local.resumes]
+            resumes.sort(key=lambda resume: resume.at)
+            audiences.append(Audience(readers, idle, tuple(resumes)))
+        return audiences
+
+    async def announce(self) -> None:
+        """Write the notes that changed. If that fails, `renew` or the notes' age puts it right."""
+        async with self._announcing:  # or an older note could overtake a newer one
+            changed, self._changed = self._changed, {}
+            texts = {key: msgspec.json.encode(local).decode() for key, local in changed.items()}
+            if texts:
+                with suppress(StoreUnavailable):
+                    await self._store.put_notes(self._author, texts)
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            await asyncio.sleep(_ANNOUNCE_DELAY)
+            self._due.clear()
+            await self.announce()
