@@ -2,8 +2,13 @@
 
 import click
 
+from midstream.cli._read import read
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="midstream", message="midstream %(version)s")
 def cli() -> None:
     """Read, serve and resume the event streams of language models and agents."""
+
+
+cli.add_command(read)

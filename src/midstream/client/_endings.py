@@ -1,8 +1,24 @@
 """Tell a stream's last event by its content, for callers that stop reading there."""
 
-from midstream.sse._fields import parse_frame
+from midstream import a2a, llm
+from midstream.errors import MidstreamError, StreamFailed
+from midstream.sse._fields import frame_payload
+from midstream.sse._payloads import DONE
 
 
 def is_last_frame(frame: bytes) -> bool:
-    fields = parse_frame(frame)
-    return fields.event == b"error" or fields.data == b"[DONE]"
+    """Whether this frame alone ends a model's answer or an agent's turn, well or badly."""
+    if (frame_payload(frame) or b"").strip() == DONE:
+        return True
+    model = llm.Reader()
+    for reader in (model, a2a.Reader()):
+        try:
+            reader.push(frame + b"\n\n")
+            reader.finish()
+        except StreamFailed:
+            return True
+        except MidstreamError:
+            continue
+        # A chat chunk finishes its own choice, while others may run on.
+        return model.dialect != "chat"
+    return False

@@ -77,6 +77,7 @@ class Resumption:
         self._settings = settings
         self._options = options
         self._first = response.request
+        self._has_location = _http.location(response) is not None
         self._backoff = Backoff(settings.resume_for)
         self._attempts = 0
         self._farthest = 0
@@ -101,17 +102,18 @@ class Resumption:
         request = response.request
         last_id = _last_event_id(request)
         url = _http.location(response)
-        follow = sent.extensions.get(EVENTS) if request.method == "GET" else None
         if request.url.origin != sent.url.origin:
             options["auth"] = httpx2.Auth()  # A redirect led here, and credentials do not follow.
-        if url is None and follow is not None:
+        if url is None:
+            follow = sent.extensions.get(EVENTS)
+            # A route that answers with `hub.reply` marks its end, but has no location.
+            marks_end = "midstream-heartbeat" in response.headers
+            if follow is None or not (marks_end or request.method == "GET"):
+                return None
             url = str(request.url)
-            # A route that answers with `hub.reply` has no location but its own URL.
-            if "midstream-heartbeat" not in response.headers:
+            if not marks_end:
                 browser = BrowserCursor(last_id, settings.max_event_bytes, follow)
                 return cls(response, browser, url, settings, options)
-        if url is None:
-            return None
         last_id = last_id if resume_from(last_id) else b""
         cursor = LogCursor(last_id, settings.max_event_bytes, url)
         return cls(response, cursor, url, settings, options | {"follow_redirects": False})
@@ -146,6 +148,8 @@ class Resumption:
             at_least = self._weigh_refusal(answer, reason)
         if self.ending is not None:
             return None
+        if self._first.method != "GET" and not self._has_location:
+            raise self._failure(f"{reason}, and it has no location") from error
 
         try:
             self._cursor.reconnect()
@@ -175,7 +179,7 @@ class Resumption:
             self._settings.cancel_on_close
             and self.ending is None
             and isinstance(self._cursor, LogCursor)
-            and self._url != str(self._first.url)
+            and self._has_location
             and not _http.is_location(self._first.url)
             and not resume_from(_last_event_id(self._first))
             and not self._cursor.complete

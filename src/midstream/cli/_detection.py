@@ -1,0 +1,45 @@
+"""Tell an agent's stream from a model's."""
+
+from contextlib import suppress
+
+from midstream.a2a._versions import unwrap
+from midstream.errors import MidstreamError
+from midstream.sse._fields import frame_payload
+from midstream.sse._framing import Framer
+from midstream.sse._payloads import load_json
+
+# Comments and pings may come first, but a stream that has no more to say is not kept in memory.
+MAX_PREAMBLE_BYTES = 64 * 1024
+
+
+class Detector:
+    """Keeps the first `chunks` of a stream, until one of its events shows `is_agent`."""
+
+    def __init__(self) -> None:
+        self.chunks: list[bytes] = []
+        self.is_agent = False
+        self._framer = Framer()
+        self._preamble = 0
+
+    def push(self, chunk: bytes) -> bool:
+        """Take the next bytes, and say whether the kind is now known."""
+        self.chunks.append(chunk)
+        try:
+            frames = self._framer.push(chunk)
+        except MidstreamError:
+            return True  # The reader will meet the same fault.
+        self._preamble += len(chunk) if frames or chunk.isspace() else 0
+        return any(map(self._decides, frames)) or self._preamble > MAX_PREAMBLE_BYTES
+
+    def finish(self) -> None:
+        any(map(self._decides, self._framer.finish()))
+
+    def _decides(self, frame: bytes) -> bool:
+        with suppress(MidstreamError):
+            value = load_json(frame_payload(frame) or frame)
+            if isinstance(value, dict) and value and value.get("type") != "ping":
+                # Anthropic's first event has a `message` too, but A2A's events have no `type`.
+                is_event = "type" not in value and "choices" not in value and bool(unwrap(value))
+                self.is_agent = "jsonrpc" in value or is_event
+                return True
+        return False
