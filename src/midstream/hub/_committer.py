@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from time import monotonic
 
 from midstream.errors import StoreUnavailable
 from midstream.hub._appender import Appender
 from midstream.hub._limits import MIB, RETRY_DELAY
 from midstream.hub._observer import Observer
-from midstream.hub._store import Store, Write
+from midstream.hub._store import PartlyUnavailable, Store, Write
 
 logger = logging.getLogger("midstream.hub")
 
@@ -27,6 +27,7 @@ class Committer:
         self._queue: dict[Appender, None] = {}
         self._due = asyncio.Event()
         self._failing = False
+        self._failing_until = 0.0  # while some streams wait to try again, others prove nothing
 
     def enqueue(self, appender: Appender) -> None:
         if not self._queue:
@@ -72,6 +73,7 @@ class Committer:
     ) -> bool:
         if not writes:
             return True
+        failed: Collection[str] = ()
         try:
             refused = await self._store.write(writes)
         except Exception as error:
@@ -79,15 +81,21 @@ class Committer:
                 unexpected = not isinstance(error, StoreUnavailable)
                 logger.error("Writing to the store failed: %s", error, exc_info=unexpected)
             self._failing = True
-            for appender in appenders:
-                appender.unanswered()
-            return False
-        if self._failing:
+            if not isinstance(error, PartlyUnavailable):
+                for appender in appenders:
+                    appender.unanswered()
+                return False
+            failed, refused = error.failed, error.refused
+            self._failing_until = monotonic() + 2 * RETRY_DELAY
+        if self._failing and monotonic() > self._failing_until:
             self._failing = False
             logger.info("The store takes writes again")
         seconds = monotonic() - started_at
         events = size = 0
         for appender, write in zip(appenders, writes, strict=True):
+            if failed and write.stream_id in failed:
+                asyncio.get_running_loop().call_later(RETRY_DELAY, appender.unanswered)
+                continue
             if refused and write.stream_id in refused:
                 appender.refused(write, refused[write.stream_id], started_at)
                 continue

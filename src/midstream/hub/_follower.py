@@ -9,7 +9,7 @@ from midstream.errors import StoreUnavailable
 from midstream.hub._feed import Feed, unknown
 from midstream.hub._limits import CHUNK_BYTES, RETRY_DELAY, Limits
 from midstream.hub._log import Log
-from midstream.hub._store import Page, Record, Store
+from midstream.hub._store import Page, PartlyUnavailable, Record, Store
 
 logger = logging.getLogger("midstream.hub")
 
@@ -81,6 +81,7 @@ class Follower:
             feed.close(StoreUnavailable("the hub was closed"))
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
         while True:
             await self._due.wait()
             self._due.clear()
@@ -89,6 +90,13 @@ class Follower:
             for start in range(0, len(stale), _STREAMS_PER_READ):
                 try:
                     await self._refresh(stale[start : start + _STREAMS_PER_READ])
+                except PartlyUnavailable as error:
+                    for feed in stale[start : start + _STREAMS_PER_READ]:
+                        if feed.stream_id in error.failed:
+                            self._unconfirmed(feed, str(error))
+                            loop.call_later(RETRY_DELAY, self.notice, feed.stream_id)
+                        else:
+                            self.notice(feed.stream_id)
                 except Exception as error:
                     if not isinstance(error, StoreUnavailable):
                         logger.exception("Reading the store failed")

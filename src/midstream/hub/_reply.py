@@ -1,24 +1,30 @@
 """A stream as an HTTP response: its status, its headers, and the bytes of its body."""
 
+import logging
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from midstream.errors import (
     EventsExpired,
     InvalidEventId,
+    InvalidStore,
     MidstreamError,
     ReaderStalled,
     StoreUnavailable,
     UnknownStream,
 )
 from midstream.hub._cursor import Cursor, Failure, check_position, end_of
+from midstream.hub._feed import Feed
 from midstream.hub._limits import CHUNK_BYTES, Limits
 from midstream.hub._session import Session
 from midstream.hub._store import Record
 from midstream.hub._watchdog import Watchdog
 from midstream.sse import encode, event_id, keep_alive, parse_event_id
 from midstream.sse._encoding import encode_json
+
+logger = logging.getLogger("midstream.hub")
 
 # No blank line follows either: after an id, a frame without data crashes the OpenAI SDK.
 HEARTBEAT = keep_alive(blank_line=False)
@@ -33,6 +39,7 @@ _REFUSALS: dict[type[MidstreamError], tuple[int, str, str]] = {
     UnknownStream: (404, "unknown_stream", "The stream is unknown, expired or deleted."),
     EventsExpired: (410, "events_expired", "The events asked for are no longer kept."),
     StoreUnavailable: (503, "store_unavailable", "The stream's store cannot be reached."),
+    InvalidStore: (503, "store_unavailable", "The stream's store cannot be used."),
 }
 REFUSABLE = tuple(_REFUSALS)
 
@@ -82,6 +89,8 @@ def stream_reply(body: AsyncGenerator[bytes, None], limits: Limits) -> Reply:
 def refusal(error: MidstreamError, limits: Limits, *, browser: bool) -> Reply:
     """The response to one of `REFUSABLE`."""
     status, type, message = describe(error)
+    if status == 503:
+        logger.error("A stream cannot be served: %s", error)
     if status == 503 and browser:
         # EventSource gives up on any other status, but tries again after an empty stream.
         return stream_reply(whole(b""), limits)
@@ -114,12 +123,21 @@ def resume(
     check_position(stream_id, record, seq)
     if record.ending is not None and seq == end_of(record):
         return plain_reply(204)
-    body = stream_body(
-        lambda: session.cursor(stream_id, record, seq),
-        lambda type, message, seq: error_event(stream_id, type, message, seq),
-        session.limits,
-        on_stall,
-    )
+    return _reply(session, stream_id, partial(session.cursor, stream_id, record, seq), on_stall)
+
+
+def feed_reply(session: Session, feed: Feed, on_stall: Callable[[], object]) -> Reply:
+    """All the events of a stream that this loop has just begun."""
+    return _reply(session, feed.stream_id, partial(session.follow, feed, 0), on_stall)
+
+
+def _reply(
+    session: Session,
+    stream_id: str,
+    open_cursor: Callable[[], Cursor],
+    on_stall: Callable[[], object] | None,
+) -> Reply:
+    body = stream_body(open_cursor, partial(error_event, stream_id), session.limits, on_stall)
     return stream_reply(body, session.limits)
 
 

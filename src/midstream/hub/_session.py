@@ -97,7 +97,11 @@ class Session:
         check_position(stream_id, record, seq)
         if self.log.closed or (self._closing.is_set() and not self._serves(stream_id, record)):
             raise StoreUnavailable("the hub was closed")
-        feed = self._follower.feed_to_read(stream_id, record)
+        return self.follow(self._follower.feed_to_read(stream_id, record), seq)
+
+    def follow(self, feed: Feed, seq: int) -> Cursor:
+        """As `cursor`, for a feed that is at hand."""
+        stream_id = feed.stream_id
 
         def leave() -> None:
             self._cursors -= 1

@@ -1,10 +1,13 @@
 """The little that a store must do. The guarantees are built above it, once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import StrEnum
+from types import MappingProxyType
 from typing import Protocol
 
 from msgspec import Struct
+
+from midstream.errors import StoreUnavailable
 
 
 class State(StrEnum):
@@ -76,6 +79,16 @@ class Note(Struct, frozen=True, gc=False):
 
     text: str
     age: float
+
+
+class PartlyUnavailable(StoreUnavailable):
+    """A `write` or `read` failed for the `failed` streams alone, as when a cluster loses a node.
+
+    The other writes were committed, except for those in `refused`.
+    """
+
+    failed: Collection[str] = ()
+    refused: Mapping[str, Record | None] = MappingProxyType({})
 
 
 class Store(Protocol):
