@@ -21,6 +21,7 @@ from midstream.llm._values import (
     as_objects,
     as_text,
     decode_leniently,
+    holds_more,
     mend,
 )
 from midstream.sse._payloads import DONE, load_json
@@ -49,6 +50,8 @@ _LANDMARKS = (
     "message_delta",
     "message_stop",
 )
+_EVENT_MEMBERS = frozenset({"type", "delta", "usage"})
+_DELTA_MEMBERS = frozenset({"stop_reason"})
 
 
 class Anthropic(Dialect):
@@ -134,9 +137,7 @@ class Anthropic(Dialect):
             delta = as_object(event.get("delta"))
             self.first.stop = as_label(delta.get("stop_reason")) or self.first.stop
             self.add_usage(event.get("usage"))
-            unmodelled = any(delta[name] for name in delta.keys() - {"stop_reason"}) or any(
-                event[name] for name in event.keys() - {"type", "delta", "usage"}
-            )
+            unmodelled = holds_more(event, _EVENT_MEMBERS) or holds_more(delta, _DELTA_MEMBERS)
         if unmodelled:
             events.append(other_event(payload, kind))
         if kind == "message_stop":

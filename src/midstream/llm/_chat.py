@@ -1,58 +1,75 @@
 """OpenAI's Chat Completions, and the many servers that follow it more or less closely."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
 
-from midstream.llm._chat_calls import CallDelta, CallSorter, FunctionDelta
-from midstream.llm._dialect import Dialect, other_event, reports_error
+from midstream.llm._chat_calls import CallDelta, CallSorter, PlainCallDelta
+from midstream.llm._dialect import Dialect, other_event
 from midstream.llm._draft import Carried, Choice
 from midstream.llm._events import Events
 from midstream.llm._message import StopReason
-from midstream.llm._values import Json, as_label, as_object, as_objects, as_text, decode_leniently
+from midstream.llm._values import (
+    Json,
+    as_label,
+    as_object,
+    as_objects,
+    as_text,
+    expect_object,
+    expect_objects,
+    holds_more,
+)
 from midstream.sse._payloads import DONE, error_message, find_message, load_json
 
 
-class _Delta(Struct, gc=False):
-    content: str | list[Any] | Json | None = None
-    reasoning_content: Any = None
-    reasoning: Any = None
+class _NoLogprobs(Struct, gc=False, forbid_unknown_fields=True):
+    content: None = None
+    refusal: None = None
+
+
+class _PlainDelta(Struct, gc=False, forbid_unknown_fields=True):
+    content: str | None = None
+    role: Any = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     reasoning_details: Any = None
-    refusal: Any = None
-    tool_calls: list[CallDelta | None] | None = None
-    function_call: FunctionDelta | None = None
-    extra_content: Any = None
-    annotations: Any = None
+    tool_calls: tuple[PlainCallDelta, ...] | None = None
+    refusal: Literal[""] | None = None
+    function_call: None = None
+    channel: Any = None
+    token_id: Any = None
+    index: Any = None
 
 
-class _ChoiceDelta(Struct, gc=False):
-    index: Any = 0
-    delta: _Delta | None = None
-    finish_reason: Any = None
-    logprobs: Any = None
-    error: Any = None
+class _PlainChoice(Struct, gc=False):
+    delta: _PlainDelta
+    index: int = 0
+    logprobs: _NoLogprobs | None = None
+    finish_reason: Literal[""] | None = None
+    error: None = None
 
 
-class _Chunk(Struct, gc=False):
-    id: Any = None
-    model: Any = None
-    choices: list[_ChoiceDelta | None] | None = None
-    usage: Any = None
-    error: Any = None
-    citations: Any = None
+class _PlainChunk(Struct, gc=False):
+    """The chunk that makes up most of any stream. Whatever does not fit is read as a dict."""
+
+    choices: tuple[_PlainChoice]
+    usage: Json | None = None
+    error: None = None
+    citations: None = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
+_decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 
 _CHUNK_MEMBERS = frozenset(
     {"id", "object", "created", "model", "choices", "usage", "error"}
     | {"system_fingerprint", "service_tier", "obfuscation"}
 )
 _CHOICE_MEMBERS = frozenset({"index", "delta", "finish_reason", "error"})
-_DELTA_MEMBERS = frozenset(_Delta.__struct_fields__) - {"annotations"} | {"role"}
-_SEALED_REASONING = ("reasoning_opaque", "encrypted_content", "thinking_blocks")
+_DELTA_MEMBERS = frozenset(_PlainDelta.__struct_fields__)
+_CARRIED_MEMBERS = ("extra_content", "reasoning_opaque", "encrypted_content", "thinking_blocks")
+_TEXT_PARTS = (None, "text", "output_text")
 
 
 class Chat(Dialect):
@@ -96,102 +113,94 @@ class Chat(Dialect):
 
     def read(self, payload: bytes, events: Events) -> None:
         try:
-            chunk = _decode(payload)
-        except msgspec.DecodeError:
-            if payload.strip() == DONE:
-                self.end(events)
-                return
-            chunk = decode_leniently(payload, _Chunk)
+            chunk = _decode_plain(payload)
+            entry = chunk.choices[0]
+            choice = self.choices[entry.index]
+        except (msgspec.DecodeError, KeyError):
+            pass
+        else:
+            delta = entry.delta
+            if chunk.usage:
+                self.add_usage(chunk.usage)
+            reasoning = delta.reasoning_content or delta.reasoning
+            if reasoning or delta.reasoning_details:
+                self._read_reasoning(reasoning, delta.reasoning_details, choice, events)
+            elif not (delta.content or delta.tool_calls):
+                self._read_any(payload, events)
+            if delta.content:
+                choice.text.add(delta.content, events)
+            if delta.tool_calls:
+                for call in delta.tool_calls:
+                    self._sorters[choice].read(call, events)
+            return
+        self._read_any(payload, events)
 
-        # Azure opens with a chunk that has neither an id nor choices.
-        if (chunk.model != self.model or not self.id) and (chunk.id or chunk.choices):
-            self.identify(chunk.id, chunk.model, events)
-        before = len(events)
-        unusual = chunk.citations or chunk.error
-        for entry in chunk.choices or ():
-            if entry is None:
-                continue
-            index = entry.index
-            choice = self.first if index == 0 and 0 in self.choices else self.choice(index)
-            if (delta := entry.delta) is not None:
-                if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
-                    self._read_reasoning(delta, choice, events)
-                if content := delta.content:
-                    if type(content) is str:
-                        choice.text.add(content, events)
-                    elif not self._read_parts(content, choice, events):
-                        unusual = True
-                if delta.tool_calls or delta.function_call:
-                    unusual = not self._read_calls(delta, choice, events) or unusual
-                if delta.refusal:
-                    choice.refusal.add(as_text(delta.refusal), events)
-                if delta.extra_content:
-                    choice.carry({"extra_content": delta.extra_content})
-                if delta.annotations:
-                    unusual = True
-            if entry.finish_reason:
-                choice.stop = as_label(entry.finish_reason) or choice.stop
-                unusual = True
-            if entry.logprobs or entry.error:
-                unusual = True
-        if chunk.usage:
-            self.add_usage(chunk.usage)
-        if unusual or len(events) == before:
-            self._read_rest(payload, events)
-
-    def _read_rest(self, payload: bytes, events: Events) -> None:
-        """Look at every member of a chunk that is more, or less, than a plain delta."""
+    def _read_any(self, payload: bytes, events: Events) -> None:
+        if payload.strip() == DONE:
+            self.end(events)
+            return
         chunk = load_json(payload)
-        entries = as_objects(chunk.get("choices"))
-        if not chunk.get("usage"):
-            self.add_usage(as_object(chunk.get("x_groq")).get("usage"))
-        unmodelled = _has_more(chunk, _CHUNK_MEMBERS)
+        if not self.recognises(as_object(chunk)):
+            self.add_usage(as_object(as_object(chunk).get("x_groq")).get("usage"))
+            self.read_other(payload, events)
+            return
+        entries = expect_objects(chunk.get("choices"))
+        # Azure opens with a chunk that has neither an id nor choices.
+        if entries or chunk.get("id"):
+            self.identify(chunk.get("id"), chunk.get("model"), events)
+        self.add_usage(as_object(chunk.get("x_groq")).get("usage"))
+        unmodelled = holds_more(chunk, _CHUNK_MEMBERS)
         for entry in entries:
-            unmodelled |= self._read_rest_of_choice(entry, events)
-            if not chunk.get("usage"):
-                self.add_usage(entry.get("usage"))
-        if chunk.get("error") or (not entries and not chunk.get("usage") and reports_error(chunk)):
+            self._read_choice(entry, events)
+            unmodelled = unmodelled or _choice_holds_more(entry)
+        self.add_usage(chunk.get("usage"))
+        if chunk.get("error"):
             self.fail(error_message(payload), events)
         elif (message := _find_choice_error(entries)) is not None:
             self.fail(message, events)
         elif unmodelled:
             events.append(other_event(payload, chunk.get("type")))
 
-    def _read_rest_of_choice(self, entry: Json, events: Events) -> bool:
-        """Return whether the entry holds anything that no event gives."""
+    def _read_choice(self, entry: Json, events: Events) -> None:
         choice = self.choice(entry.get("index"))
-        delta = as_object(entry.get("delta"))
-        if sealed := {name: delta[name] for name in _SEALED_REASONING if delta.get(name)}:
-            choice.carry(sealed)
-        if not delta and type(text := entry.get("text")) is str:
-            choice.text.add(text, events)
-        elif choice.stop and (message := as_object(entry.get("message"))):
-            self._read_whole_message(message, choice, events)
-        return (
-            _has_more(entry, _CHOICE_MEMBERS)
-            or _has_more(delta, _DELTA_MEMBERS)
-            or any(part.get("type") not in _PARTS for part in as_objects(delta.get("content")))
-            or any(call.get("custom") for call in as_objects(delta.get("tool_calls")))
-        )
+        if choice not in self._sorters:
+            self._sorters[choice] = CallSorter(choice)
+        if delta := expect_object(entry.get("delta")):
+            self._read_delta(delta, choice, events)
+        else:
+            choice.text.add(as_text(entry.get("text")), events)
+        choice.stop = as_label(entry.get("finish_reason")) or choice.stop
+        if "usage" in entry:
+            self.add_usage(entry["usage"])
+        # Some servers send the whole message at the end, as well as deltas or in their place.
+        if choice.stop and not (choice.text or choice.calls or choice.refusal or choice.reasoning):
+            self._read_delta(as_object(entry.get("message")), choice, events)
 
-    def _read_whole_message(self, message: Json, choice: Choice, events: Events) -> None:
-        """Some servers send the whole `message` at the end, as well as deltas or in their place."""
-        whole = msgspec.convert(message, _Delta)
-        if not (choice.text or choice.calls or choice.refusal):
-            if not choice.reasoning:
-                self._read_reasoning(whole, choice, events)
-            self._read_parts(whole.content, choice, events)
-            choice.refusal.add(as_text(whole.refusal), events)
-            self._read_calls(whole, choice, events)
+    def _read_delta(self, delta: Json, choice: Choice, events: Events) -> None:
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+        if type(reasoning) is dict:
+            reasoning = reasoning.get("text") or reasoning.get("content")
+        self._read_reasoning(reasoning, delta.get("reasoning_details"), choice, events)
+        for part in _as_parts(delta.get("content")):
+            self._read_part(part, choice, events)
+        if refusal := delta.get("refusal"):
+            choice.refusal.add(as_text(refusal), events)
+        calls = expect_objects(delta.get("tool_calls"))
+        if not calls and delta.get("function_call"):
+            calls = [{"index": 0, "function": delta["function_call"]}]
+        for call in calls:
+            if call.get("function") or not call.get("custom"):
+                self._sorters[choice].read(msgspec.convert(call, CallDelta), events)
+        if carried := {name: delta[name] for name in _CARRIED_MEMBERS if delta.get(name)}:
+            choice.carry(carried)
 
-    def _read_reasoning(self, delta: _Delta, choice: Choice, events: Events) -> None:
-        """The three members repeat one another, so only the first that has text counts."""
-        details = delta.reasoning_details and self._keep_details(delta.reasoning_details, choice)
-        text = delta.reasoning_content or delta.reasoning or details
-        if type(text) is dict:
-            text = text.get("text") or text.get("content") or details
+    def _read_reasoning(self, text: Any, details: Any, choice: Choice, events: Events) -> None:
+        """The members for reasoning repeat one another, so only the first with text counts."""
+        if details:
+            text_of_details = self._keep_details(details, choice)
+            text = text or text_of_details
         if text:
-            choice.reasoning.add(as_text(text), events)
+            choice.reasoning.add(text if type(text) is str else as_text(text), events)
 
     def _keep_details(self, details: Any, choice: Choice) -> str:
         """Merge pieces of `reasoning_details` into the entries to send back; return their text."""
@@ -208,45 +217,23 @@ class Chat(Dialect):
                     carried.data[name] = value
         return texts
 
-    def _read_parts(self, content: Any, choice: Choice, events: Events) -> bool:
-        """Read content that is a list of parts. Return whether all were of known kinds."""
-        known = True
-        for part in _as_parts(content):
-            kind = part.get("type")
-            if kind not in _PARTS:
-                known = False
-            elif kind == "thinking":
-                for thought in _as_parts(part.get("thinking")):
-                    choice.reasoning.add(as_text(thought.get("text")), events)
-                if part.get("signature"):
-                    choice.carry(part)
-            elif kind == "refusal":
-                choice.refusal.add(as_text(part.get("refusal")), events)
-            else:
-                choice.text.add(as_text(part.get("text")), events)
-        return known
-
-    def _read_calls(self, delta: _Delta, choice: Choice, events: Events) -> bool:
-        """Return whether all the entries were function calls."""
-        sorter = self._sorters.get(choice) or self._sorters.setdefault(choice, CallSorter(choice))
-        known = True
-        if delta.tool_calls:
-            for entry in delta.tool_calls:
-                if entry is None:
-                    continue
-                if entry.custom and not entry.function:
-                    known = False
-                else:
-                    sorter.read(entry, events)
-        elif delta.function_call:
-            sorter.read(CallDelta(index=0, function=delta.function_call), events)
-        return known
-
-
-_PARTS = (None, "text", "output_text", "thinking", "refusal")
+    def _read_part(self, part: Json, choice: Choice, events: Events) -> None:
+        kind = part.get("type")
+        if kind in _TEXT_PARTS:
+            choice.text.add(as_text(part.get("text")), events)
+        elif kind == "thinking":
+            for thought in _as_parts(part.get("thinking")):
+                choice.reasoning.add(as_text(thought.get("text")), events)
+            if part.get("signature"):
+                choice.carry(part)
+        elif kind == "refusal":
+            choice.refusal.add(as_text(part.get("refusal")), events)
 
 
 def _as_parts(content: Any) -> list[Json]:
+    """Content is a string, a part, or a list of either."""
+    if content is None:
+        return []
     parts = content if type(content) is list else [content]
     return [part if type(part) is dict else {"text": part} for part in parts]
 
@@ -258,8 +245,14 @@ def _continues(entry: Json, detail: Json) -> bool:
     return entry.get("type") == detail.get("type") and entry.get("index") == detail.get("index")
 
 
-def _has_more(value: Json, known: frozenset[str]) -> bool:
-    return any(value[name] for name in value.keys() - known)
+def _choice_holds_more(entry: Json) -> bool:
+    delta = as_object(entry.get("delta"))
+    if holds_more(entry, _CHOICE_MEMBERS) or holds_more(delta, _DELTA_MEMBERS):
+        return True
+    content = delta.get("content")
+    if type(content) in (list, dict):
+        return any(part.get("type") not in _TEXT_PARTS for part in _as_parts(content))
+    return any(call.get("custom") for call in as_objects(delta.get("tool_calls")))
 
 
 def _find_choice_error(entries: list[Json]) -> str | None:

@@ -20,8 +20,13 @@ class CallDelta(Struct, gc=False):
     index: Any = None
     id: Any = None
     function: FunctionDelta | None = None
-    custom: Any = None
     extra_content: Any = None
+
+
+class PlainCallDelta(CallDelta):
+    """A fragment that is not of a custom tool's call."""
+
+    custom: None = None
 
 
 _NO_FUNCTION = FunctionDelta()

@@ -20,12 +20,13 @@ from midstream.llm._values import Json, mend
 class Text:
     """Text that grows by deltas, in linear time and without keeping each delta."""
 
-    __slots__ = ("_buffer", "_choice", "_event", "_half")
+    __slots__ = ("_buffer", "_call", "_choice", "_event", "_half")
 
-    def __init__(self, event: Any, choice: int) -> None:
+    def __init__(self, event: Any, choice: int, call: int | None = None) -> None:
         self._buffer = StringIO()
         self._event = event
         self._choice = choice
+        self._call = call
         # A high surrogate that ended the last delta, and waits for its other half.
         self._half = ""
 
@@ -38,9 +39,14 @@ class Text:
     def add(self, delta: str, events: Events) -> None:
         if self._half or not delta.isascii():
             delta = self._whole_characters(delta)
-        if delta:
-            self._buffer.write(delta)
-            events.append(self._event(delta, self._choice))
+        if not delta:
+            return
+        self._buffer.write(delta)
+        event = self._event
+        if self._call is None:
+            events.append(event(delta, self._choice))
+        else:
+            events.append(event(delta, self._call, self._choice))
 
     def flush(self, events: Events) -> None:
         """Give up waiting for the other half of a character."""
@@ -70,9 +76,7 @@ class Call:
         self.id = ""
         self.name = ""
         self.done = False
-        self.arguments = Text(
-            lambda delta, choice: FunctionCallArgumentsDelta(delta, position, choice), choice
-        )
+        self.arguments = Text(FunctionCallArgumentsDelta, choice, position)
         self._choice = choice
         self._announced = False
 

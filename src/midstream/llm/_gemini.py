@@ -19,6 +19,7 @@ from midstream.llm._values import (
     as_objects,
     as_text,
     decode_leniently,
+    holds_more,
 )
 from midstream.sse._payloads import DONE, error_message
 
@@ -147,10 +148,9 @@ class Gemini(Dialect):
 
     def _read_part(self, part: Json, choice: Choice, events: Events) -> bool:
         """Return whether the part holds anything that no event gives."""
-        unmodelled = not _PART_MEMBERS.issuperset(part)
+        unmodelled = holds_more(part, _PART_MEMBERS)
         function_call = part.get("functionCall")
         if function_call is None:
-            unmodelled = unmodelled and any(part[name] for name in part.keys() - _PART_MEMBERS)
             if unmodelled or part.get(_SIGNATURE):
                 choice.carry(part)
         elif type(function_call) is dict:

@@ -37,6 +37,26 @@ def as_objects(value: Any) -> list[Json]:
     return [item for item in value if type(item) is dict] if type(value) is list else []
 
 
+def expect_object(value: Any) -> Json:
+    """An object that may hold some of the answer, so anything else in its place is an error."""
+    if value and type(value) is not dict:
+        raise msgspec.ValidationError(f"expected an object, got {type(value).__name__}")
+    return value or {}
+
+
+def expect_objects(value: Any) -> list[Json]:
+    """An array of such objects, without its nulls. One object alone counts as an array."""
+    if not value:
+        return []
+    items = value if type(value) is list else [value]
+    return [expect_object(item) for item in items if item is not None]
+
+
+def holds_more(value: Json, known: frozenset[str]) -> bool:
+    """Whether an object has members beyond the `known` ones that are not empty."""
+    return not known.issuperset(value) and any(map(value.get, value.keys() - known))
+
+
 def as_label(value: Any) -> str:
     """An id, a name or a reason; empty if there is none."""
     if type(value) is str:

@@ -1,6 +1,7 @@
 """The base of the readers of streams whose events hold JSON: model answers and A2A tasks."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
@@ -14,8 +15,8 @@ from midstream.errors import (
     StreamFailed,
     StreamTruncated,
 )
-from midstream.sse._fields import frame_payload, parse_frame
-from midstream.sse._framing import MAX_EVENT_BYTES, Chunk, Framer
+from midstream.sse._fields import parse_frame
+from midstream.sse._framing import CR, MAX_EVENT_BYTES, Chunk, Framer
 
 EventT = TypeVar("EventT")
 
@@ -25,6 +26,12 @@ _QUOTED_BYTES = 300
 _HEARTBEAT_NAMES = frozenset({b"ping", b"heartbeat", b"keepalive", b"keep-alive", b"keep_alive"})
 
 _decode_json = msgspec.json.Decoder().decode
+
+# Nearly every frame has this shape, and most chunks are one such frame. All others are left to
+# the general framing and parser.
+_PLAIN = rb"(?:id: .*+\n|)(?:event: (?!error\n).*+\n|)data: (.++)"
+_match_plain_frame = re.compile(_PLAIN).fullmatch
+_match_plain_chunk = re.compile(_PLAIN + rb"\n\n").fullmatch
 
 
 def quote(data: bytes) -> str:
@@ -128,6 +135,9 @@ class PayloadReader(ABC, Generic[EventT]):
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._framer = Framer(max_event_bytes)
+        self._limit = max_event_bytes
+        # Whether the stream is under way and the framer holds nothing, so it can be passed by.
+        self._between_frames = False
         self._began = False
         self._opening = b""
         self._error: str | None = None
@@ -159,18 +169,23 @@ class PayloadReader(ABC, Generic[EventT]):
         Raises `InvalidPayload`, `InvalidUtf8` or `EventTooLarge`, with the events that came
         before the fault in `.events`. A reader that has raised keeps raising.
         """
-        if self._finished:
-            raise self._repeated_error()
         events: list[EventT] = []
         try:
-            try:
-                frames = self._framer.push(chunk)
-            except MidstreamError as error:
-                self._read_frames(error.events, events)
-                raise
-            self._read_frames(frames, events)
+            if (
+                self._between_frames
+                and len(chunk) <= self._limit
+                and (plain := _match_plain_chunk(chunk))
+                and CR not in chunk
+            ):
+                try:
+                    self._read(plain[1], events)
+                except DECODING_ERRORS as error:
+                    self._refuse(plain[0], plain[1], error)
+            else:
+                self._read_chunk(chunk, events)
         except MidstreamError as error:
-            self._stop(error, events)
+            if not self._finished:
+                self._stop(error, events)
             raise
         return events
 
@@ -185,7 +200,7 @@ class PayloadReader(ABC, Generic[EventT]):
         events: list[EventT] = []
         if self._finished:
             return events
-        self._finished = True
+        self._finished, self._between_frames = True, False
         try:
             cut = self._read_last_frame(events)
             complete = self._conclude(events, cut)
@@ -198,17 +213,31 @@ class PayloadReader(ABC, Generic[EventT]):
             raise
         return events
 
+    def _read_chunk(self, chunk: Chunk, events: list[EventT]) -> None:
+        if self._finished:
+            raise self._repeated_error()
+        try:
+            frames = self._framer.push(chunk)
+        except MidstreamError as error:
+            self._read_frames(error.events, events)
+            raise
+        if frames:
+            self._read_frames(frames, events)
+            self._between_frames = self._began and type(chunk) is bytes and chunk[-2:] == b"\n\n"
+        else:
+            self._between_frames = False
+
     def _read_frames(self, frames: list[bytes], events: list[EventT]) -> None:
         for frame in frames:
             if not self._began:
                 self._keep_opening(frame)
-            payload = frame_payload(frame)
-            if payload:
+            plain = _match_plain_frame(frame)
+            if payload := plain[1] if plain else parse_frame(frame).data:
                 try:
                     self._read(payload, events)
                 except DECODING_ERRORS as error:
                     self._refuse(frame, payload, error)
-            if payload is None or frame.find(b"error") >= 0:
+            if not plain:
                 self._find_error(frame, events)
 
     def _find_error(self, frame: bytes, events: list[EventT]) -> None:
@@ -268,7 +297,7 @@ class PayloadReader(ABC, Generic[EventT]):
     def _stop(self, error: MidstreamError, events: list[EventT]) -> None:
         error.events = events
         self._raised = error
-        self._finished = True
+        self._finished, self._between_frames = True, False
 
     def _repeated_error(self) -> MidstreamError:
         if self._raised is None:
