@@ -81,12 +81,12 @@ class Committer:
                 unexpected = not isinstance(error, StoreUnavailable)
                 logger.error("Writing to the store failed: %s", error, exc_info=unexpected)
             self._failing = True
+            self._failing_until = monotonic() + 2 * RETRY_DELAY
             if not isinstance(error, PartlyUnavailable):
                 for appender in appenders:
                     appender.unanswered()
                 return False
             failed, refused = error.failed, error.refused
-            self._failing_until = monotonic() + 2 * RETRY_DELAY
         if self._failing and monotonic() > self._failing_until:
             self._failing = False
             logger.info("The store takes writes again")

@@ -81,7 +81,6 @@ class Follower:
             feed.close(StoreUnavailable("the hub was closed"))
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
         while True:
             await self._due.wait()
             self._due.clear()
@@ -90,13 +89,6 @@ class Follower:
             for start in range(0, len(stale), _STREAMS_PER_READ):
                 try:
                     await self._refresh(stale[start : start + _STREAMS_PER_READ])
-                except PartlyUnavailable as error:
-                    for feed in stale[start : start + _STREAMS_PER_READ]:
-                        if feed.stream_id in error.failed:
-                            self._unconfirmed(feed, str(error))
-                            loop.call_later(RETRY_DELAY, self.notice, feed.stream_id)
-                        else:
-                            self.notice(feed.stream_id)
                 except Exception as error:
                     if not isinstance(error, StoreUnavailable):
                         logger.exception("Reading the store failed")
@@ -107,7 +99,16 @@ class Follower:
                     break
 
     async def _refresh(self, feeds: list[Feed]) -> None:
-        pages = await self._log.read([(feed.stream_id, feed.head) for feed in feeds], CHUNK_BYTES)
+        wanted = [(feed.stream_id, feed.head) for feed in feeds]
+        try:
+            pages = await self._log.read(wanted, CHUNK_BYTES)
+        except PartlyUnavailable as error:
+            for feed in feeds:
+                if feed.stream_id in error.failed:
+                    self._unconfirmed(feed, str(error))
+                    asyncio.get_running_loop().call_later(RETRY_DELAY, self.notice, feed.stream_id)
+            await self._refresh([feed for feed in feeds if feed.stream_id not in error.failed])
+            return
         now = monotonic()
         for feed, page in zip(feeds, pages, strict=True):
             feed.absorb(page)

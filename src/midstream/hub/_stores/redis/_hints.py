@@ -9,11 +9,11 @@ from redis.asyncio.connection import Connection
 from redis.exceptions import ResponseError
 
 from midstream.hub._stores.redis._keys import Keys
-from midstream.hub._stores.redis._link import FAILURES, TIMEOUT, Command, connected, pack
+from midstream.hub._stores.redis._link import FAILURES, Command, connected, describe, pack, patience
 from midstream.hub._stores.redis._nodes import Nodes
 from midstream.hub._stores.redis._settings import Settings
 
-_log = logging.getLogger("midstream.hub")
+logger = logging.getLogger("midstream.hub")
 
 _PING_INTERVAL = 2.0
 _RETRY_INTERVAL = 0.25
@@ -34,7 +34,7 @@ class Hints:
         self._changed: set[bytes] = set()  # channels whose state Redis has yet to be told
         self._wake = asyncio.Event()
         self._tried = asyncio.Event()
-        self._heard = False
+        self._heard = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     async def open(self, on_change: Callable[[str], None]) -> None:
@@ -66,8 +66,9 @@ class Hints:
             try:
                 await self._subscribe(self._settings.connection(addresses[turn % len(addresses)]))
             except ResponseError as error:
-                reason = self._settings.describe(error)
-                _log.warning("Redis refused a subscription, so live readers will lag: %s", reason)
+                logger.warning(
+                    "Live readers will lag: Redis refused to subscribe: %s", describe(error)
+                )
                 pause = _REFUSED_INTERVAL
             except FAILURES:
                 pass  # The store's calls fail too, and their callers report it.
@@ -91,7 +92,7 @@ class Hints:
     async def _listen(self, connection: Connection) -> None:
         while True:
             kind, channel, *rest = await connection.read_response()
-            self._heard = True
+            self._heard.set()
             if (stream_id := self._watched.get(channel)) is not None:
                 # A subscription's confirmation is the first hint.
                 self._on_change(stream_id)
@@ -116,18 +117,17 @@ class Hints:
     async def _ping(self, connection: Connection) -> None:
         """Raise if the server has gone without closing the connection."""
         while True:
-            self._heard = False
+            self._heard.clear()
             await asyncio.sleep(_PING_INTERVAL)
-            if not self._heard:
+            if not self._heard.is_set():
                 await _send(connection, (b"PING",))
-                await asyncio.sleep(TIMEOUT)
-            if not self._heard:
-                raise TimeoutError
+                async with patience():
+                    await self._heard.wait()
 
 
 async def _send(connection: Connection, command: Command) -> None:
     # redis-py would connect anew, without the subscriptions.
     if not connection.is_connected:
         raise ConnectionError
-    async with asyncio.timeout(TIMEOUT):
+    async with patience():
         await connection.send_packed_command(pack(command), check_health=False)

@@ -1,8 +1,10 @@
 """One connection to one server, shared by any number of callers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+import re
+from collections.abc import AsyncIterator, Callable, Sequence, Sized
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import Context
 from typing import Any
 
 import hiredis
@@ -10,6 +12,7 @@ from redis.asyncio.connection import Connection
 from redis.exceptions import ConnectionError, RedisError, ResponseError
 
 TIMEOUT = 3.0  # for connecting, and for each reply
+_TICK = 0.5
 _SLOWEST_UPLOAD = 5_000_000  # bytes a second, so that a large event is given longer
 
 FAILURES = (RedisError, OSError)  # the latter includes TimeoutError
@@ -19,10 +22,45 @@ Command = tuple[bytes | str | int, ...]
 # redis-py's own packing visits every argument in Python first.
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
+# Redis quotes the keys and arguments of some commands that it refuses.
+_QUOTED = re.compile(r"\{.*|, with args .*", re.DOTALL)
+
+
+def describe(error: Exception) -> str:
+    """An error's text, without a stream id or a password."""
+    text = _QUOTED.sub("...", str(error)) or "no answer in time"
+    code = getattr(error, "status_code", None)
+    return f"{code} {text}" if code and not text.startswith(code) else text
+
+
+@asynccontextmanager
+async def patience(seconds: float = TIMEOUT, replies: Sized = ()) -> AsyncIterator[None]:
+    """Raise `TimeoutError` once `replies` has not grown for `seconds`.
+
+    Ticks are counted, not the clock: time in which this loop was blocked is not Redis's delay.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(seen: int, left: float) -> None:
+        nonlocal timer
+        left = left - _TICK if len(replies) == seen else seconds
+        if left > 0:
+            timer = loop.call_later(_TICK, tick, len(replies), left)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(_TICK, tick, 0, seconds)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
 
 @asynccontextmanager
 async def connected(connection: Connection) -> AsyncIterator[None]:
-    async with asyncio.timeout(TIMEOUT):
+    async with patience():
         await connection.connect()  # type: ignore[no-untyped-call]
     # redis-py only closes gracefully, which holds the socket and all that is unsent for as long
     # as a frozen server does not read.
@@ -67,7 +105,7 @@ class Link:
     def _start(self, _finished: object = None) -> None:
         self._task = None
         if self._waiting:
-            self._task = asyncio.create_task(self._run())
+            self._task = asyncio.create_task(self._run(), context=Context())
             # If a loop's shutdown cancels the task, those who still wait get a new one.
             self._task.add_done_callback(self._start)
 
@@ -94,18 +132,13 @@ class Link:
             await self._session.aclose()
             await self._session.enter_async_context(connected(connection))
         data = b"".join(map(pack, commands))
-        now = asyncio.get_running_loop().time
-        async with asyncio.timeout(TIMEOUT + len(data) / _SLOWEST_UPLOAD) as timeout:
+        async with patience(TIMEOUT + len(data) / _SLOWEST_UPLOAD, replies):
             await connection.send_packed_command(data, check_health=False)
-            extended = now()
             for _ in commands:
                 try:
                     replies.append(await connection.read_response())
                 except ResponseError as error:
                     replies.append(error.with_traceback(None))
-                if now() - extended > 0.5:
-                    extended = now()
-                    timeout.reschedule(max(timeout.when() or 0, extended + TIMEOUT))
 
     async def _usable(self) -> bool:
         """Whether the connection is open, and the server did not close it while it lay idle."""

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
-from hashlib import sha1
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import (
     AskError,
+    ClusterCrossSlotError,
     ClusterDownError,
     MovedError,
     NoScriptError,
@@ -20,23 +20,26 @@ from redis.exceptions import (
 from midstream.hub._stores.redis._link import Command, Link
 from midstream.hub._stores.redis._settings import Address, Settings
 
-_ATTEMPTS = 6
+_TURNS = 6
 _PAUSE = 0.05
 
 
-class Script:
-    """A Lua file of this package, after what all of them share."""
-
-    def __init__(self, name: str, *, writes: bool) -> None:
-        folder = files(__package__)
-        self.source = (folder / "common.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
-        self.sha = sha1(self.source, usedforsecurity=False).hexdigest()
-        self.writes = writes
+class Script(NamedTuple):
+    source: bytes
+    sha: str
+    commits: bool  # which of a server's two links it takes
 
 
 class Call(NamedTuple):
-    keys: Sequence[bytes]  # in a cluster, all of one slot
-    args: Sequence[bytes | str | int]
+    keys: list[bytes]  # in a cluster, all of one slot
+    args: list[bytes | str | int]
+
+
+@dataclass(slots=True)
+class _Try:
+    place: int  # of the call
+    detour: Address | None = None  # the node that is taking its slot over
+    uncached: bool = False  # the server does not have the script
 
 
 class Nodes:
@@ -74,47 +77,49 @@ class Nodes:
         A call is repeated only if Redis said that it did not run.
         """
         replies: list[Any] = [None] * len(calls)
-        pending: Sequence[int] = range(len(calls))
-        detours: dict[int, Address] = {}
-        uncached: set[int] = set()
-        for attempt in range(_ATTEMPTS):
-            routes: dict[Address, list[tuple[int | None, Command]]] = defaultdict(list)
-            for index in pending:
-                keys, args = calls[index]
-                route = routes[detours.get(index) or self._owner(keys[0])]
-                if index in detours:
-                    route.append((None, (b"ASKING",)))
-                head = (b"EVAL", script.source) if index in uncached else (b"EVALSHA", script.sha)
-                route.append((index, (*head, len(keys), *keys, *args)))
+        tries = [_Try(place) for place in range(len(calls))]
+        for turn in range(_TURNS):
+            if turn > 2:  # a slot is on its way to another node
+                await asyncio.sleep(_PAUSE)
+            routes: dict[Address, list[_Try]] = defaultdict(list)
+            for each in tries:
+                routes[each.detour or self._owner(calls[each.place].keys[0])].append(each)
             sent = [
-                (address, route, self._send(address, script.writes, [each for _, each in route]))
+                self._send(address, script.commits, list(_commands(script, calls, route)))
                 for address, route in routes.items()
             ]
-            pending = []
-            for address, route, future in sent:
-                for (at, _), reply in zip(route, await future, strict=True):
-                    if at is None:
-                        continue
-                    replies[at] = reply
-                    if not isinstance(reply, Exception):
-                        continue
-                    if isinstance(reply, NoScriptError):
-                        uncached.add(at)
-                    elif isinstance(reply, MovedError) and self._owners:
-                        self._owners[reply.slot_id] = (reply.host or address[0], reply.port)
-                        detours.pop(at, None)
-                        self._start_survey()
-                    elif isinstance(reply, AskError) and self._owners:
-                        detours[at] = (reply.host or address[0], reply.port)
-                    elif not isinstance(reply, TryAgainError):
-                        self._suspect(address, reply)
-                        continue
-                    pending.append(at)
-            if not pending:
+            tries = []
+            for (address, route), future in zip(routes.items(), sent, strict=True):
+                answers = iter(await future)
+                for each in route:
+                    if each.detour:
+                        next(answers)
+                    reply = replies[each.place] = next(answers)
+                    if isinstance(reply, Exception) and self._heed(reply, address, each):
+                        tries.append(each)
+            if not tries:
                 break
-            if attempt > 1:  # a slot is on its way to another node
-                await asyncio.sleep(_PAUSE)
         return replies
+
+    def _heed(self, error: Exception, address: Address, failed: _Try) -> bool:
+        """Learn from an error, and say whether the call should be made again."""
+        if isinstance(error, NoScriptError):
+            failed.uncached = True
+        elif isinstance(error, MovedError):
+            self._owners = self._owners or [address] * REDIS_CLUSTER_HASH_SLOTS
+            self._owners[error.slot_id] = (error.host or address[0], error.port)
+            failed.detour = None
+            self._start_survey()
+        elif isinstance(error, AskError):
+            failed.detour = (error.host or address[0], error.port)
+        elif isinstance(error, ClusterCrossSlotError):
+            self.sharded = True  # behind a proxy, or one that would not list its slots
+        elif self._owners and (isinstance(error, ClusterDownError) or not _is_reply(error)):
+            # Until it answers again, calls to it fail at once and do not delay their batches.
+            if isinstance(error, TimeoutError):
+                self._silent.add(address)
+            self._start_survey()
+        return isinstance(error, NoScriptError | AskError | TryAgainError)
 
     def reconnect(self) -> None:
         """Connect anew, since the server's name may now lead to another machine."""
@@ -125,26 +130,19 @@ class Nodes:
         return self._owners[key_slot(key)] if self._owners else self._settings.address
 
     def _send(
-        self, address: Address, writes: bool, commands: list[Command]
+        self, address: Address, commits: bool, commands: list[Command]
     ) -> asyncio.Future[list[Any]]:
         if not (self._closed or address in self._silent):
-            return self._link(address, writes).send(commands)
+            return self._link(address, commits).send(commands)
         future = asyncio.get_running_loop().create_future()
         failure = OSError("the connection was closed") if self._closed else TimeoutError()
         future.set_result([failure] * len(commands))
         return future
 
-    def _link(self, address: Address, writes: bool) -> Link:
-        if (address, writes) not in self._links:
-            self._links[address, writes] = Link(self._settings.connection(address))
-        return self._links[address, writes]
-
-    def _suspect(self, address: Address, error: Exception) -> None:
-        if self._owners and (isinstance(error, ClusterDownError) or not _is_reply(error)):
-            # Until it answers again, calls to it fail at once and do not delay their batches.
-            if isinstance(error, TimeoutError):
-                self._silent.add(address)
-            self._start_survey()
+    def _link(self, address: Address, commits: bool) -> Link:
+        if (address, commits) not in self._links:
+            self._links[address, commits] = Link(self._settings.connection(address))
+        return self._links[address, commits]
 
     def _start_survey(self) -> None:
         if not self._closed and (self._survey is None or self._survey.done()):
@@ -157,9 +155,9 @@ class Nodes:
             await asyncio.sleep(_PAUSE)
             if not self._silent:
                 break
-        for address, writes in list(self._links):
+        for address, commits in list(self._links):
             if address not in self.addresses and address not in self._owners:
-                await self._links.pop((address, writes)).close()
+                await self._links.pop((address, commits)).close()
 
     async def _ask_for_slots(self, address: Address) -> Exception | None:
         [ranges] = await self._link(address, False).send([(b"CLUSTER", b"SLOTS")])
@@ -176,6 +174,15 @@ class Nodes:
             known[owner] = None
         self.addresses = list(known)
         return None
+
+
+def _commands(script: Script, calls: Sequence[Call], tries: list[_Try]) -> Iterator[Command]:
+    for each in tries:
+        if each.detour:
+            yield (b"ASKING",)
+        keys, args = calls[each.place]
+        head = (b"EVAL", script.source) if each.uncached else (b"EVALSHA", script.sha)
+        yield (*head, len(keys), *keys, *args)
 
 
 def _is_reply(error: Exception) -> bool:

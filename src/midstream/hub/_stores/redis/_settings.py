@@ -1,13 +1,12 @@
-"""What a Redis URL says, and how to speak of its server without giving away a secret."""
+"""What a Redis URL says."""
 
 import re
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from redis.asyncio.connection import Connection, parse_url
-from redis.exceptions import OutOfMemoryError
 
-from midstream.errors import InvalidStore, StoreFull, StoreUnavailable
+from midstream.errors import InvalidStore
 
 Address = tuple[str, int]
 
@@ -21,8 +20,6 @@ _TLS_OPTIONS = (
     "ssl_keyfile",
     "ssl_password",
 )
-# Redis quotes the keys and arguments of some commands that it refuses.
-_QUOTED = re.compile(r"\{.*|, with args .*", re.DOTALL)
 
 
 class Settings:
@@ -56,14 +53,6 @@ class Settings:
             driver_info=None,
             **self._options,
         )
-
-    def describe(self, error: BaseException) -> str:
-        return _QUOTED.sub("...", str(error)) or "no answer in time"
-
-    def unavailable(self, error: Exception) -> StoreUnavailable:
-        if isinstance(error, OutOfMemoryError):
-            return StoreFull("Redis is out of memory (maxmemory)")
-        return StoreUnavailable(f"Redis is unavailable: {self.describe(error)}")
 
 
 def _parse(scheme: str, rest: str) -> dict[str, Any]:

@@ -1,8 +1,12 @@
+-- The reply is the record that the stream had.
+
 local endings_channel = ARGV[1]
 
 return each_stream(function(state, log)
-  if record(state, log) then
+  local found = record(state, log)
+  call('UNLINK', state, log)
+  if found then
     hint(endings_channel, state)
   end
-  return call('UNLINK', state, log)
+  return found
 end)

@@ -11,8 +11,9 @@ function actions.add()
   end
   call('ZREMRANGEBYRANK', index, '0', digits(-1 - ARGV[3]))
   local milliseconds = digits(math.max(math.ceil(ARGV[2] / 1000), call('PTTL', index)))
-  call('PEXPIRE', index, milliseconds)
-  call('SET', format_key, FORMAT, 'PX', milliseconds)
+  if call('PEXPIRE', index, milliseconds) == 1 then
+    call('SET', format_key, FORMAT, 'PX', milliseconds)
+  end
 end
 
 -- Arguments: times and ids. An id stays if it was given to a new stream meanwhile.
@@ -27,9 +28,16 @@ function actions.remove()
   end
 end
 
--- Arguments: the first and last rank, counted from the newest.
-function actions.list()
-  return call('ZREVRANGE', index, ARGV[2], ARGV[3], 'WITHSCORES')
+-- Arguments: how many to skip and how many to list.
+function actions.newest()
+  return call('ZRANGE', index, '+inf', '-inf', 'BYSCORE', 'REV', 'LIMIT', ARGV[2], ARGV[3],
+    'WITHSCORES')
+end
+
+-- Arguments: the same, and the least age.
+function actions.oldest()
+  return call('ZRANGE', index, '-inf', digits(now - ARGV[4]), 'BYSCORE', 'LIMIT', ARGV[2], ARGV[3],
+    'WITHSCORES')
 end
 
 local format = call('GET', format_key)
