@@ -34,6 +34,11 @@ class Capture:
         """Whether the first event, which shows if the app sets ids, is still to come."""
         return self._preamble is not None
 
+    @property
+    def seen_to_end(self) -> bool:
+        """Whether the events themselves show that the stream is whole. Plain SSE cannot tell."""
+        return False
+
     async def push(self, chunk: bytes) -> None:
         """Add the events that `chunk` completes. Raises `OwnIds` and `EventTooLarge`."""
         if self._preamble is not None:
@@ -46,7 +51,7 @@ class Capture:
             raise
         for frame in frames:
             if self._add(frame):
-                await self._appender.flush()
+                await self._flush()
         if self._preamble and frames and len(self._preamble) > _PREAMBLE_BYTES:
             self._preamble[:] = self._framer.tail  # the rest was pings
 
@@ -54,6 +59,13 @@ class Capture:
         """Add a last event that lacks its blank line. Only after a clean end."""
         for frame in self._framer.finish():
             self._add(frame)
+
+    def _keep(self, frame: bytes) -> bool:
+        """Log an event's lines. If this is true, `_flush` is awaited before the next."""
+        return self._appender.add(frame + b"\n\n")
+
+    async def _flush(self) -> None:
+        await self._appender.flush()
 
     def _add(self, frame: bytes) -> bool:
         if not self._appender.accepting:
@@ -65,7 +77,7 @@ class Capture:
             and not self._retry
         ):
             self._preamble = None
-            return self._appender.add(frame + b"\n\n")
+            return self._keep(frame)
         return self._add_unusual(frame)
 
     def _add_unusual(self, frame: bytes) -> bool:
@@ -75,7 +87,7 @@ class Capture:
         must_flush = False
         if fields.data is not None:
             lines = [line for line in frame.split(b"\n") if line.partition(b":")[0] in _KEPT_FIELDS]
-            must_flush = self._appender.add(self._retry + b"\n".join(lines) + b"\n\n")
+            must_flush = self._keep(self._retry + b"\n".join(lines))
             self._retry, self._preamble = b"", None
         elif fields.retry is not None:
             self._retry = b"retry: %d\n" % fields.retry

@@ -19,6 +19,8 @@ from midstream.asgi._request import location
 from midstream.asgi._response import first_start, headers_of, is_event_stream
 from midstream.asgi._types import App, Headers, Message, Receive, Scope, Send
 from midstream.errors import InvalidStore, StoreUnavailable
+from midstream.hub import Reply
+from midstream.hub._appender import Appender
 from midstream.hub._endings import ABANDONED, SHUT_DOWN
 from midstream.hub._ids import generate_id
 from midstream.hub._reply import feed_reply
@@ -136,14 +138,14 @@ class Exchange:
 
     async def _begin(self, headers: Headers) -> None:
         host, stream_id = self._host, generate_id()
-        meta = Meta(await owner_hash(host.owner, self._request, stream_id))
+        meta = self._meta(await owner_hash(host.owner, self._request, stream_id))
         self._session = session = await host.hub._session()
         appender, _ = await session.begin(stream_id, msgspec.json.encode(meta).decode())
         host.add(appender)
-        capture = Capture(appender, session.limits.max_event_bytes, replace_ids=host.replace_ids)
+        capture = self._capture(appender)
         self._recording = recording = Recording(appender, capture, self._inbox, headers)
         interrupt = Interrupt()
-        reply = feed_reply(session, appender.feed, interrupt.fire)
+        reply = self._reply(appender, interrupt)
         start = first_start(reply, headers, location(self._request, stream_id))
         self._response = response = FirstResponse(self._send, start, reply, interrupt)
         if capture.undecided:
@@ -152,6 +154,16 @@ class Exchange:
             self._route = recording.send
             response.release_headers()
         self._began.set()
+
+    def _meta(self, owner: str) -> Meta:
+        return Meta(owner)
+
+    def _capture(self, appender: Appender) -> Capture:
+        limit = self._session.limits.max_event_bytes
+        return Capture(appender, limit, replace_ids=self._host.replace_ids)
+
+    def _reply(self, appender: Appender, interrupt: Interrupt) -> Reply:
+        return feed_reply(self._session, appender.feed, interrupt.fire)
 
     async def _before_first_event(
         self, recording: Recording, response: FirstResponse, message: Message

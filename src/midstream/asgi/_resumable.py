@@ -14,6 +14,8 @@ from midstream.hub._endings import CANCELLED
 from midstream.hub._feed import unknown
 from midstream.hub._ids import is_generated
 from midstream.hub._reply import REFUSABLE, error_json, plain_reply, position, refusal, resume
+from midstream.hub._session import Session
+from midstream.hub._store import Record
 
 
 class Resumable:
@@ -76,23 +78,36 @@ class Resumable:
         return notice
 
     async def _answer(self, scope: Scope, target: Target, interrupt: Interrupt) -> Reply:
-        hub, stream_id, method = self._host.hub, target.stream_id, scope["method"]
+        stream_id, method = target.stream_id, scope["method"]
         cancels = method == "DELETE" and target.by_location
         if not (method == "GET" or cancels or target.last_event_id):
             reply = plain_reply(405, error_json("method_not_allowed", "Use GET or DELETE."))
             reply.headers["Allow"] = "GET, DELETE"
             return reply
         try:
-            if not is_generated(stream_id):
-                raise unknown(stream_id)
-            session = await hub._session()
-            record = await session.record(stream_id)
-            if not await may_read(self._host.owner, scope, stream_id, record.meta):
-                raise unknown(stream_id)
+            session, record = await self._find(scope, stream_id)
             if cancels:
-                await session.end(stream_id, CANCELLED)
+                await self._cancel(session, stream_id, record)
                 return plain_reply(204)
-            seq = position(stream_id, target.last_event_id)
-            return resume(session, stream_id, record, seq, interrupt.fire)
+            return await self._resume(session, scope, target, record, interrupt)
         except REFUSABLE as error:
-            return refusal(error, hub._limits, browser=is_browser(scope))
+            return refusal(error, self._host.hub._limits, browser=is_browser(scope))
+
+    async def _find(self, scope: Scope, stream_id: str) -> tuple[Session, Record]:
+        """The stream, if it is one that the sender of this request may read."""
+        if not is_generated(stream_id):
+            raise unknown(stream_id)
+        session = await self._host.hub._session()
+        record = await session.record(stream_id)
+        if not await may_read(self._host.owner, scope, stream_id, record.meta):
+            raise unknown(stream_id)
+        return session, record
+
+    async def _cancel(self, session: Session, stream_id: str, record: Record) -> None:
+        await session.end(stream_id, CANCELLED)
+
+    async def _resume(
+        self, session: Session, scope: Scope, target: Target, record: Record, interrupt: Interrupt
+    ) -> Reply:
+        seq = position(target.stream_id, target.last_event_id)
+        return resume(session, target.stream_id, record, seq, interrupt.fire)

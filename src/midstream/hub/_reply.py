@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
+from typing import Protocol
 
 from midstream.errors import (
     EventsExpired,
@@ -42,6 +43,16 @@ _REFUSALS: dict[type[MidstreamError], tuple[int, str, str]] = {
     InvalidStore: (503, "store_unavailable", "The stream's store cannot be used."),
 }
 REFUSABLE = tuple(_REFUSALS)
+
+
+class Frames(Protocol):
+    """What a body is made from: a `Cursor`, or something that behaves as one."""
+
+    async def read(self) -> bytes | None: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +158,7 @@ def error_event(stream_id: str, type: str, message: str, seq: int | None) -> byt
 
 
 async def stream_body(
-    open_cursor: Callable[[], Cursor],
+    open_cursor: Callable[[], Frames],
     format_error: Callable[[str, str, int | None], bytes],
     limits: Limits,
     on_stall: Callable[[], object] | None,
