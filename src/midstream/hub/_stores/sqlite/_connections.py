@@ -9,8 +9,8 @@ from msgspec import json
 
 from midstream.hub._limits import Limits
 from midstream.hub._stores.sqlite import _file
-from midstream.hub._stores.sqlite._file import explain, is_busy, scalar
-from midstream.hub._stores.sqlite._snapshot import Snapshot, as_json, clock
+from midstream.hub._stores.sqlite._file import as_json, explain, is_busy, scalar
+from midstream.hub._stores.sqlite._snapshot import Snapshot, clock
 from midstream.hub._stores.sqlite._transaction import Transaction
 from midstream.hub._stores.sqlite._worker import Job, Worker
 
@@ -21,11 +21,8 @@ _POLL_IDLE = 0.25  # only a cancellation or a deletion can matter
 _LIVELY_FOR = 1.0
 
 
-class Writer(Worker):
-    """Commits all the jobs that are waiting together.
-
-    A job takes a `Transaction`, or if it is bare, the connection outside of any.
-    """
+class Writer(Worker[Transaction]):
+    """Commits all the jobs that are waiting together."""
 
     def __init__(self, path: str, limits: Limits, author: int) -> None:
         super().__init__(path, "midstream-sqlite-writer")
@@ -36,13 +33,6 @@ class Writer(Worker):
         return _file.open_for_writing(self.path)
 
     def serve(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            if job.bare:
-                self.run_alone(job, self.db)
-        if jobs := [job for job in jobs if not job.bare]:
-            self._serve_together(jobs)
-
-    def _serve_together(self, jobs: list[Job]) -> None:
         try:
             while not self._commit(jobs):
                 pass
@@ -53,7 +43,7 @@ class Writer(Worker):
                 jobs[0].error, jobs[0].served = explain(error, self.path), True
                 return
             for job in jobs:  # alone, each fails only for a reason of its own
-                self._serve_together([job])
+                self.serve([job])
 
     def _commit(self, jobs: list[Job]) -> bool:
         self.db.execute("BEGIN IMMEDIATE")
@@ -78,7 +68,7 @@ class Writer(Worker):
         return True
 
 
-class Reader(Worker):
+class Reader(Worker[Snapshot]):
     """Gives each job a `Snapshot`, and between jobs looks for other connections' commits."""
 
     def __init__(self, path: str, author: int, on_change: Callable[[set[str]], None]) -> None:

@@ -7,6 +7,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec import DecodeError, json
+
 from midstream.errors import InvalidStore, StoreFull, StoreUnavailable
 from midstream.hub._limits import MIB
 
@@ -23,7 +25,7 @@ _CHECKED_BYTES = 128 * MIB
 # So it waits only briefly, and the callers try again.
 _BUSY_SECONDS = 0.003
 
-# Times are microseconds since the epoch, except `segments.at`, which is the hub's own.
+# Times are microseconds since the epoch, except a segment's, which is the hub's own.
 _SCHEMA = """
 CREATE TABLE streams (
     key INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -41,15 +43,18 @@ CREATE TABLE streams (
 );
 CREATE INDEX ended_streams ON streams (expires_at) WHERE ended_at IS NOT NULL;
 CREATE INDEX running_streams ON streams (key) WHERE ended_at IS NULL;
-CREATE TABLE segments (
-    stream INTEGER NOT NULL,
-    seq INTEGER NOT NULL,
-    next INTEGER NOT NULL,
-    position INTEGER NOT NULL,  -- the stream's size before it
-    at REAL NOT NULL,
-    data BLOB NOT NULL
+CREATE TABLE journal (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    size INTEGER NOT NULL,  -- about that of the journal, up to and with this row
+    batch BLOB NOT NULL  -- MessagePack: [[stream, segment], ...]
 );
-CREATE INDEX segments_by_stream ON segments (stream, next);
+CREATE TABLE packs (
+    stream INTEGER NOT NULL,
+    next INTEGER NOT NULL,  -- these two were the stream's after the pack's last segment
+    size INTEGER NOT NULL,
+    segments BLOB NOT NULL  -- MessagePack: [{seq, end, data, at}, ...]
+);
+CREATE INDEX packs_by_stream ON packs (stream, next);
 CREATE TABLE notes (
     stream INTEGER NOT NULL,
     author TEXT NOT NULL,
@@ -57,7 +62,7 @@ CREATE TABLE notes (
     text TEXT NOT NULL,
     PRIMARY KEY (stream, author)
 ) WITHOUT ROWID;
-CREATE TABLE garbage (stream INTEGER PRIMARY KEY);  -- removed streams whose segments remain
+CREATE TABLE garbage (stream INTEGER PRIMARY KEY);  -- removed streams whose packs remain
 CREATE TABLE changes (  -- the last few seconds' commits, for other connections to poll
     number INTEGER PRIMARY KEY,
     author INTEGER NOT NULL,
@@ -106,6 +111,10 @@ def scalar(db: sqlite3.Connection, sql: str, *parameters: object) -> Any:
     return rows[0][0] if rows else None
 
 
+def as_json(value: object) -> str:
+    return json.encode(value).decode()
+
+
 def size_of(path: str) -> int:
     try:
         return os.path.getsize(path)
@@ -119,6 +128,8 @@ def is_busy(error: Exception) -> bool:
 
 def explain(error: Exception, path: str) -> Exception:
     """The error that a caller gets for a failure of SQLite or of the file system."""
+    if isinstance(error, DecodeError) or _code(error) == sqlite3.SQLITE_CORRUPT:
+        return StoreUnavailable(f"the SQLite store {path} is corrupt")
     if not isinstance(error, sqlite3.Error | OSError):
         return error
     if _code(error) == sqlite3.SQLITE_FULL:

@@ -7,12 +7,12 @@ milliseconds each time. So lists go into a statement, and come out of it, as one
 import sqlite3
 import time
 from collections.abc import Sequence
-from contextlib import closing
 
 from msgspec import Struct, json
 
-from midstream.hub._store import Ending, Note, Page, Record, Segment, State
-from midstream.hub._stores.sqlite._file import scalar
+from midstream.hub._store import Ending, Note, Page, Record, State
+from midstream.hub._stores.sqlite._file import as_json, scalar
+from midstream.hub._stores.sqlite._segments import Segments
 
 SECOND = 1_000_000  # the file's times are microseconds
 
@@ -24,10 +24,6 @@ LISTED = """
 
 def clock() -> int:
     return time.time_ns() // 1000
-
-
-def as_json(value: object) -> str:
-    return json.encode(value).decode()
 
 
 class _Stream(Struct, array_like=True, gc=False):
@@ -68,14 +64,22 @@ class Snapshot:
         streams = self._streams(stream_ids)
         return {stream_id: stream.record(self.now) for stream_id, stream in streams.items()}
 
-    def read(self, wanted: Sequence[tuple[str, int]], max_bytes: int) -> list[Page | None]:
+    def read(
+        self, segments: Segments, wanted: Sequence[tuple[str, int]], max_bytes: int
+    ) -> list[Page | None]:
         streams = self._streams([stream_id for stream_id, _ in wanted])
-        return [
-            Page(stream.record(self.now), self._segments(stream, seq, max_bytes))
-            if (stream := streams.get(stream_id))
-            else None
-            for stream_id, seq in wanted
-        ]
+        if max_bytes > 0:
+            segments.catch_up(self.db)
+        pages: list[Page | None] = []
+        for stream_id, seq in wanted:
+            if (stream := streams.get(stream_id)) is None:
+                pages.append(None)
+            elif seq >= stream.next or max_bytes <= 0:
+                pages.append(Page(stream.record(self.now), []))
+            else:
+                found = segments.read(self.db, stream.key, max(seq, stream.first), max_bytes)
+                pages.append(Page(stream.record(self.now), found))
+        return pages
 
     def notes(self, stream_ids: Sequence[str]) -> list[list[Note]]:
         sql = f"""
@@ -99,16 +103,3 @@ class Snapshot:
             )) FROM {LISTED}
         """
         return _decode_streams(scalar(self.db, sql, as_json(stream_ids), self.now))
-
-    def _segments(self, stream: _Stream, seq: int, max_bytes: int) -> list[Segment]:
-        segments: list[Segment] = []
-        if seq >= stream.next or max_bytes <= 0:
-            return segments
-        sql = "SELECT seq, next, data, at FROM segments WHERE stream = ? AND next > ? ORDER BY next"
-        with closing(self.db.execute(sql, (stream.key, seq))) as rows:
-            for row in rows:
-                segments.append(Segment(*row))
-                max_bytes -= len(row[2])
-                if max_bytes <= 0:
-                    break
-        return segments

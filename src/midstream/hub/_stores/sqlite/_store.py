@@ -9,6 +9,7 @@ from midstream.hub._limits import Limits
 from midstream.hub._store import Note, Page, Record, Write
 from midstream.hub._stores.sqlite import _sweep
 from midstream.hub._stores.sqlite._connections import Reader, Writer
+from midstream.hub._stores.sqlite._segments import Segments
 
 _SWEEP_SECONDS = 1.0
 
@@ -21,6 +22,7 @@ class SqliteStore:
         self._path = path
         self._writer = Writer(path, limits, author)
         self._reader = Reader(path, author, self._report)
+        self._segments = Segments()  # used on the reader's thread
 
     async def open(self, on_change: Callable[[str], None]) -> None:
         self._on_change = on_change
@@ -41,7 +43,9 @@ class SqliteStore:
         return await self._writer.call(lambda tx: tx.write(writes))
 
     async def read(self, wanted: Sequence[tuple[str, int]], max_bytes: int) -> list[Page | None]:
-        return await self._reader.call(lambda snapshot: snapshot.read(wanted, max_bytes))
+        return await self._reader.call(
+            lambda snapshot: snapshot.read(self._segments, wanted, max_bytes)
+        )
 
     async def delete(self, stream_id: str) -> None:
         await self._writer.call(lambda tx: tx.delete(stream_id))
@@ -68,8 +72,10 @@ class SqliteStore:
         deadline = time.monotonic() + _SWEEP_SECONDS
         due = await self._reader.call(_sweep.is_due)
         while due and time.monotonic() < deadline:
-            due = await self._writer.call(_sweep.step)
-        await self._writer.call(lambda db: _sweep.shrink_log(db, self._path), bare=True)
+            due = await self._writer.call(_sweep.expire)
+        while await self._writer.call_bare(_sweep.shrink_file) and time.monotonic() < deadline:
+            pass
+        await self._writer.call_bare(lambda db: _sweep.shrink_log(db, self._path))
 
     def _report(self, stream_ids: set[str]) -> None:
         for stream_id in stream_ids:

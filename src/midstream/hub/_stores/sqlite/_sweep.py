@@ -7,11 +7,12 @@ from msgspec import json
 
 from midstream.hub._limits import MIB
 from midstream.hub._stores.sqlite._file import PAGE_BYTES, WAL_BYTES, scalar, size_of
+from midstream.hub._stores.sqlite._segments import pack_journal
 from midstream.hub._stores.sqlite._snapshot import SECOND, Snapshot, clock
 from midstream.hub._stores.sqlite._transaction import Transaction
 
 _STEP_STREAMS = 200
-_STEP_SEGMENTS = 500
+_STEP_PACKS = 500
 _STEP_BYTES = 2 * MIB
 _STEP_TIME = SECOND // 200
 # New events reuse free pages. Moving pages to shrink the file pays only past this share of it.
@@ -32,27 +33,35 @@ _OLD_CHANGES = """
 
 
 def is_due(snapshot: Snapshot) -> bool:
-    """Whether `step` has work. Asking takes no lock, so an idle store is never written."""
+    """Whether `expire` has work. Asking takes no lock, so an idle store is never written."""
     sql = f"""
         SELECT EXISTS ({_EXPIRED}) OR EXISTS (SELECT 1 FROM garbage)
             OR EXISTS (SELECT 1 FROM {_OLD_CHANGES})
     """
-    return bool(scalar(snapshot.db, sql, snapshot.now, _CHANGES_KEPT)) or _is_sparse(snapshot.db)
+    return bool(scalar(snapshot.db, sql, snapshot.now, _CHANGES_KEPT))
 
 
-def step(transaction: Transaction) -> bool:
-    """Do a little of the work, and say whether more may be left."""
+def expire(transaction: Transaction) -> bool:
+    """Remove some of what is no longer needed, and say whether more may be left."""
     db, now = transaction.db, transaction.now
     db.execute(f"DELETE FROM {_OLD_CHANGES}", (now, _CHANGES_KEPT))
     sql = f"SELECT json_group_array(id) FROM ({_EXPIRED} LIMIT {_STEP_STREAMS})"
     if expired := json.decode(scalar(db, sql, now)):
         transaction.remove(expired)
-    if _collect_garbage(db) or len(expired) == _STEP_STREAMS:
-        return True
-    if not _is_sparse(db):
+    if not scalar(db, "SELECT 1 FROM garbage LIMIT 1"):
         return False
-    db.execute(f"PRAGMA incremental_vacuum({_STEP_BYTES // PAGE_BYTES})").fetchall()
+    pack_journal(db)
+    _collect_garbage(db)
     return True
+
+
+def shrink_file(db: sqlite3.Connection) -> bool:
+    """Give some free pages back if there are many, and say whether it did."""
+    if scalar(db, "PRAGMA freelist_count") <= scalar(db, "PRAGMA page_count") * _FREE_SHARE:
+        return False
+    # `execute` would stop after the first page.
+    db.executescript(f"PRAGMA incremental_vacuum({_STEP_BYTES // PAGE_BYTES})")
+    return bool(scalar(db, "PRAGMA auto_vacuum"))
 
 
 def shrink_log(db: sqlite3.Connection, path: str) -> None:
@@ -66,17 +75,17 @@ def shrink_log(db: sqlite3.Connection, path: str) -> None:
         scalar(db, "PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def _collect_garbage(db: sqlite3.Connection) -> bool:
+def _collect_garbage(db: sqlite3.Connection) -> None:
     began = clock()
     while (key := scalar(db, "SELECT min(stream) FROM garbage")) is not None:
         if not 0 <= clock() - began < _STEP_TIME:
-            return True
-        oldest = "FROM segments WHERE stream = ?1 ORDER BY next LIMIT"
+            break
+        oldest = "FROM packs WHERE stream = ?1 ORDER BY next LIMIT"
         db.execute(
             f"""
-            DELETE FROM segments WHERE rowid IN (
-                SELECT id FROM (SELECT rowid AS id, position {oldest} {_STEP_SEGMENTS})
-                WHERE position < (SELECT position {oldest} 1) + {_STEP_BYTES}
+            DELETE FROM packs WHERE rowid IN (
+                SELECT id FROM (SELECT rowid AS id, size {oldest} {_STEP_PACKS})
+                WHERE size < (SELECT size {oldest} 1) + {_STEP_BYTES}
             )
             """,
             (key,),
@@ -84,10 +93,3 @@ def _collect_garbage(db: sqlite3.Connection) -> bool:
         db.execute(
             f"DELETE FROM garbage WHERE stream = ?1 AND NOT EXISTS (SELECT 1 {oldest} 1)", (key,)
         )
-    return False
-
-
-def _is_sparse(db: sqlite3.Connection) -> bool:
-    free: int = scalar(db, "PRAGMA freelist_count")
-    pages: int = scalar(db, "PRAGMA page_count")
-    return free > pages * _FREE_SHARE and bool(scalar(db, "PRAGMA auto_vacuum"))

@@ -7,12 +7,15 @@ from msgspec import json
 
 from midstream.hub._limits import Limits
 from midstream.hub._store import Record, Write
-from midstream.hub._stores.sqlite._file import scalar
-from midstream.hub._stores.sqlite._snapshot import LISTED, SECOND, Snapshot, as_json
+from midstream.hub._stores.sqlite import _segments
+from midstream.hub._stores.sqlite._file import as_json, scalar
+from midstream.hub._stores.sqlite._snapshot import LISTED, SECOND, Snapshot
 
-_COLUMNS = 6  # of `segments`
-_MOST_ROWS = 512  # in one INSERT
 _LONGEST = 1 << 61  # a span of time, so that sums of them fit an integer column
+
+_Running = tuple[int, str | None, int, int, int]  # key, token, next, size, lease_until
+_ABSENT: _Running = 0, None, 0, 0, 0
+_decode_running = json.Decoder(dict[str, _Running]).decode
 
 
 class Transaction(Snapshot):
@@ -57,9 +60,10 @@ class Transaction(Snapshot):
     def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
         running = self._running([write.stream_id for write in writes])
         refused: list[str] = []
-        values: list[object] = []
-        oversized: list[int] = []
-        renewed: list[int] = []
+        batch: _segments.Batch = []
+        added = 0
+        oversized: list[tuple[int, int, int]] = []
+        renewed: list[tuple[int, int, int]] = []
         ended: list[tuple[int, int, str]] = []
         for write in writes:
             key, token, seq, size, lease_until = running.get(write.stream_id, _ABSENT)
@@ -74,21 +78,21 @@ class Transaction(Snapshot):
             elif lease_until < self.valid_until:
                 self.valid_until = lease_until
             if (segment := write.segment) is not None:
-                values += key, segment.seq, segment.end, size, segment.at, segment.data
-                if size + len(segment.data) > self._max_stream_bytes:
-                    oversized.append(key)
+                batch.append((key, segment))
+                added += len(segment.data)
+                seq, size = segment.end, size + len(segment.data)
+                if size > self._max_stream_bytes:
+                    oversized.append((key, seq, size))
+            renewed.append((key, seq, size))
             if (ending := write.ending) is not None:
                 ended.append((key, write.seq, as_json((ending.state, ending.type, ending.message))))
-            elif segment is None:
-                renewed.append(key)
-                continue
-            self.written.append(write.stream_id)
-        if values:
-            self._append(values)
-        for key in oversized:
-            self._trim(key)
-        if renewed:
-            self._renew(renewed)
+            if segment is not None or ending is not None:
+                self.written.append(write.stream_id)
+        self._renew(renewed)
+        if batch:
+            _segments.append(self.db, batch, added)
+        for key, seq, size in oversized:
+            _segments.trim(self.db, key, size - self._max_stream_bytes, seq)
         if ended:
             self._end(ended)
         records = self.records(refused) if refused else {}
@@ -117,7 +121,7 @@ class Transaction(Snapshot):
         ):
             self.db.execute(sql, (as_json(stream_ids),))
 
-    def _running(self, stream_ids: Sequence[str]) -> dict[str, "_Running"]:
+    def _running(self, stream_ids: Sequence[str]) -> dict[str, _Running]:
         sql = f"""
             SELECT json_group_object(
                 streams.id, json_array(streams.key, token, next, size, lease_until)
@@ -125,53 +129,14 @@ class Transaction(Snapshot):
         """
         return _decode_running(scalar(self.db, sql, as_json(stream_ids), self.now))
 
-    def _append(self, values: list[object]) -> None:
-        for start in range(0, len(values), _MOST_ROWS * _COLUMNS):
-            part = values[start : start + _MOST_ROWS * _COLUMNS]
-            count = len(part) // _COLUMNS
-            # Padding to a power of two keeps the statements few enough to stay compiled.
-            padded = 1 << (count - 1).bit_length()
-            rows = ",".join(["(?,?,?,?,?,?)"] * padded)
-            last = self.db.execute(
-                f"INSERT INTO segments SELECT * FROM (VALUES {rows}) LIMIT ?",
-                [*part, *[0] * ((padded - count) * _COLUMNS), count],
-            ).lastrowid
-            self.db.execute(
-                """
-                UPDATE streams SET next = added.next, size = position + length(data),
-                    lease_until = ?1, expires_at = ?2
-                FROM segments AS added
-                WHERE added.rowid BETWEEN ?3 - ?4 + 1 AND ?3 AND key = +stream
-                """,
-                (*self._lease, last, count),
-            )
-
-    def _trim(self, key: int) -> None:
+    def _renew(self, streams: list[tuple[int, int, int]]) -> None:
         self.db.execute(
             """
-            UPDATE streams SET first = (
-                SELECT seq FROM segments
-                WHERE stream = key AND (size - position <= ? OR segments.next = streams.next)
-                ORDER BY segments.next LIMIT 1
-            ) WHERE key = ?
+            UPDATE streams SET lease_until = ?, expires_at = ?,
+                next = json_extract(value, '$[1]'), size = json_extract(value, '$[2]')
+            FROM json_each(?) WHERE streams.key = json_extract(value, '$[0]')
             """,
-            (self._max_stream_bytes, key),
-        )
-        self.db.execute(
-            """
-            DELETE FROM segments
-            WHERE stream = ?1 AND next <= (SELECT first FROM streams WHERE key = ?1)
-            """,
-            (key,),
-        )
-
-    def _renew(self, keys: list[int]) -> None:
-        self.db.execute(
-            """
-            UPDATE streams SET lease_until = ?, expires_at = ?
-            WHERE key IN (SELECT value FROM json_each(?))
-            """,
-            (*self._lease, as_json(keys)),
+            (*self._lease, as_json(streams)),
         )
 
     def _end(self, endings: list[tuple[int, int, str]]) -> None:
@@ -183,8 +148,3 @@ class Transaction(Snapshot):
             """,
             (self.now, self.now + self._retention, as_json(endings)),
         )
-
-
-_Running = tuple[int, str | None, int, int, int]  # key, token, next, size, lease_until
-_ABSENT: _Running = 0, None, 0, 0, 0
-_decode_running = json.Decoder(dict[str, _Running]).decode

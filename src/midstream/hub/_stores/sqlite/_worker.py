@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from midstream.errors import StoreUnavailable
 from midstream.hub._stores.sqlite._file import explain, is_busy
 
 T = TypeVar("T")
+Scope = TypeVar("Scope")  # what a job is given to work with
 
 _LOCK_WAIT = 2.0  # how long a call waits for another connection's lock
 _CALL_WAIT = 5.0  # and for anything at all, such as a disk that has stopped answering
@@ -33,7 +34,7 @@ class Job:
     error: Exception | None = None
 
 
-class Worker(ABC):
+class Worker(ABC, Generic[Scope]):
     """A subclass's `connect`, `serve` and `tick` run on the thread."""
 
     def __init__(self, path: str, name: str) -> None:
@@ -59,7 +60,7 @@ class Worker(ABC):
 
     async def start(self) -> None:
         self._thread.start()
-        await self.call(lambda _: None, bare=True, timeout=_OPEN_WAIT)
+        await self._submit(lambda _: None, True, _OPEN_WAIT)
 
     async def stop(self) -> None:
         self._stopping = True
@@ -67,9 +68,14 @@ class Worker(ABC):
             self.wake()
             await asyncio.wait([self._stopped], timeout=_CALL_WAIT)
 
-    async def call(
-        self, run: Callable[[Any], T], *, bare: bool = False, timeout: float = _CALL_WAIT
-    ) -> T:
+    async def call(self, run: Callable[[Scope], T]) -> T:
+        return await self._submit(run, False, _CALL_WAIT)
+
+    async def call_bare(self, run: Callable[[sqlite3.Connection], T]) -> T:
+        """Work with the connection outside of any transaction."""
+        return await self._submit(run, True, _CALL_WAIT)
+
+    async def _submit(self, run: Callable[[Any], T], bare: bool, timeout: float) -> T:
         if self._stopping:
             raise StoreUnavailable(f"the SQLite store {self.path} is closed")
         job = Job(run, self._loop.create_future(), bare)
@@ -130,7 +136,11 @@ class Worker(ABC):
         try:
             if not hasattr(self, "db"):
                 self.db = self.connect()
-            self.serve(jobs)
+            for job in jobs:
+                if job.bare:
+                    self.run_alone(job, self.db)
+            if rest := [job for job in jobs if not job.bare]:
+                self.serve(rest)
         except Exception as error:
             now = time.monotonic()
             for job in jobs:

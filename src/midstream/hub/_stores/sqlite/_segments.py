@@ -1,0 +1,149 @@
+"""Where the events lie: first in the journal, then in packs.
+
+A commit adds one row to the journal, with the new segments of all its streams. Once the journal
+has grown, its segments are sorted by stream into packs, which are indexed. A row per segment would
+cost a page of that index per stream and commit, and as much again to delete.
+
+Both hold MessagePack, so the names of `Segment`'s fields are part of the file's format.
+"""
+
+import sqlite3
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from operator import attrgetter
+
+from msgspec import msgpack
+
+from midstream.hub._limits import KIB, MIB
+from midstream.hub._store import Segment
+from midstream.hub._stores.sqlite._file import as_json, scalar
+
+Batch = list[tuple[int, Segment]]  # with each stream's key
+_Runs = defaultdict[int, list[Segment]]
+
+# Packing this much holds up one commit by a few milliseconds.
+_JOURNAL_BYTES = MIB
+_ROW_OVERHEAD = KIB  # counted per row, to bound their number too
+_PACK_BYTES = 32 * KIB  # a read decodes whole packs
+
+_decode_batch = msgpack.Decoder(Batch).decode
+_decode_pack = msgpack.Decoder(list[Segment]).decode
+_end = attrgetter("end")
+
+
+def append(db: sqlite3.Connection, batch: Batch, size: int) -> None:
+    """Add segments of `size` bytes in all, which their streams' rows count already."""
+    size += _ROW_OVERHEAD
+    size += scalar(db, "SELECT size FROM journal ORDER BY number DESC LIMIT 1") or 0
+    if size > _JOURNAL_BYTES:
+        pack_journal(db, batch)
+    else:
+        db.execute("INSERT INTO journal (size, batch) VALUES (?, ?)", (size, msgpack.encode(batch)))
+
+
+def pack_journal(db: sqlite3.Connection, newest: Iterable[tuple[int, Segment]] = ()) -> None:
+    """Empty the journal into packs, leaving out the streams that were removed."""
+    runs: _Runs = defaultdict(list)
+    _load_journal(db, runs, after=0)
+    for key, segment in newest:
+        runs[key].append(segment)
+    if not runs:
+        return
+    encode_into = msgpack.Encoder().encode_into
+    blobs = bytearray()
+    packs = []
+    for key, run in runs.items():
+        remaining = sum([len(segment.data) for segment in run])
+        for segments, size in _split(run):
+            remaining -= size
+            start = len(blobs)
+            encode_into(segments, blobs, start)
+            packs.append((key, segments[-1].end, remaining, start + 1, len(blobs) - start))
+    db.execute(
+        """
+        INSERT INTO packs SELECT streams.key, json_extract(value, '$[1]'),
+            size - json_extract(value, '$[2]'),
+            substr(?, json_extract(value, '$[3]'), json_extract(value, '$[4]'))
+        FROM json_each(?) CROSS JOIN streams ON streams.key = json_extract(value, '$[0]')
+        """,
+        (blobs, as_json(packs)),
+    )
+    db.execute("DELETE FROM journal")
+
+
+def trim(db: sqlite3.Connection, key: int, excess: int, end: int) -> None:
+    """Drop the segments that begin in a stream's first `excess` bytes, but not its newest."""
+    sql = "SELECT size, segments FROM packs WHERE stream = ? AND size > ? ORDER BY next LIMIT 1"
+    if not (rows := db.execute(sql, (key, excess)).fetchall()):
+        pack_journal(db)
+        rows = db.execute(sql, (key, excess)).fetchall()
+    [(position, blob)] = rows
+    for segment in reversed(_decode_pack(blob)):
+        position -= len(segment.data)
+        if position < excess and segment.end < end:
+            first = segment.end
+            break
+        first = segment.seq
+    db.execute("UPDATE streams SET first = max(first, ?) WHERE key = ?", (first, key))
+    db.execute("DELETE FROM packs WHERE stream = ? AND next <= ?", (key, first))
+
+
+class Segments:
+    """Reads segments for one connection, which keeps a copy of the journal."""
+
+    def __init__(self) -> None:
+        self._runs: _Runs = defaultdict(list)
+        self._newest = 0
+
+    def catch_up(self, db: sqlite3.Connection) -> None:
+        """Call this in each transaction, before `read`."""
+        oldest = scalar(db, "SELECT min(number) FROM journal")
+        if oldest is None or oldest > self._newest:  # all that was copied is in packs now
+            self._runs.clear()
+        try:
+            self._newest = _load_journal(db, self._runs, after=self._newest)
+        except BaseException:
+            self._newest = 0  # half a copy is dropped next time
+            raise
+
+    def read(self, db: sqlite3.Connection, key: int, seq: int, max_bytes: int) -> list[Segment]:
+        """A stream's segments that end after `seq`, while they hold less than `max_bytes`."""
+        found = []
+        for run in self._runs_after(db, key, seq):
+            for segment in run[bisect_right(run, seq, key=_end) :]:
+                found.append(segment)
+                max_bytes -= len(segment.data)
+                if max_bytes <= 0:
+                    return found
+        return found
+
+    def _runs_after(self, db: sqlite3.Connection, key: int, seq: int) -> Iterator[list[Segment]]:
+        recent = self._runs.get(key, [])
+        if not recent or seq < recent[0].seq:
+            sql = "SELECT segments FROM packs WHERE stream = ? AND next > ? ORDER BY next"
+            with closing(db.execute(sql, (key, seq))) as rows:
+                for (blob,) in rows:
+                    yield _decode_pack(blob)
+        yield recent
+
+
+def _load_journal(db: sqlite3.Connection, runs: _Runs, *, after: int) -> int:
+    """Add the rows after a number to `runs`, and return the last one's."""
+    rows = db.execute("SELECT number, batch FROM journal WHERE number > ? ORDER BY 1", (after,))
+    newest = after
+    for number, batch in rows.fetchall():
+        newest = number
+        for key, segment in _decode_batch(batch):
+            runs[key].append(segment)
+    return newest
+
+
+def _split(run: list[Segment]) -> Iterator[tuple[list[Segment], int]]:
+    start = size = 0
+    for stop, segment in enumerate(run, 1):
+        size += len(segment.data)
+        if size >= _PACK_BYTES or stop == len(run):
+            yield run[start:stop], size
+            start, size = stop, 0
