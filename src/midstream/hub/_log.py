@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from midstream.errors import StoreUnavailable
-from midstream.hub._endings import WRITER_LOST
+from midstream.hub._endings import TAIL_LOST, WRITER_LOST
 from midstream.hub._ids import label
 from midstream.hub._observer import Observer
-from midstream.hub._store import Page, Store, Write
+from midstream.hub._store import Page, Record, Store, Write
 
 logger = logging.getLogger("midstream.hub")
 
@@ -27,8 +27,8 @@ class Log:
         pages = await self._store.read(wanted, max_bytes)
         # The ending is written, not inferred: a write that began in time may still be in flight.
         endings = [
-            Write(stream_id, page.record.token, 0, None, WRITER_LOST, forced=True)
-            for (stream_id, _), page in zip(wanted, pages, strict=True)
+            _ending(stream_id, page.record, seq)
+            for (stream_id, seq), page in zip(wanted, pages, strict=True)
             if page is not None and page.record.lapsed
         ]
         if not endings:
@@ -42,3 +42,9 @@ class Log:
                 logger.error("Stream %s failed. %s", label(write.stream_id), WRITER_LOST.message)
                 self._observer.stream_ended(WRITER_LOST.state)
         return await self._store.read(wanted, max_bytes)
+
+
+def _ending(stream_id: str, record: Record, seq: int) -> Write:
+    # A reader ahead of the store saw events that were lost: the error must not take their ids.
+    ending = TAIL_LOST if seq > record.next else WRITER_LOST
+    return Write(stream_id, record.token, seq, None, ending, forced=True)

@@ -15,7 +15,7 @@ from midstream.hub._stores.redis._settings import Settings
 
 logger = logging.getLogger("midstream.hub")
 
-_PING_INTERVAL = 2.0
+_PING_INTERVAL = 1.0
 _RETRY_INTERVAL = 0.25
 _REFUSED_INTERVAL = 30.0
 

@@ -122,6 +122,9 @@ class Link:
                 if not isinstance(error, Exception):
                     raise
                 failure = error.with_traceback(None)
+                if isinstance(failure, TimeoutError):  # Those who came meanwhile have waited too.
+                    callers += self._waiting
+                    self._waiting = []
             finally:
                 _answer(callers, replies, failure)
 
