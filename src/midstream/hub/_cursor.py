@@ -10,7 +10,6 @@ from midstream.errors import (
     InvalidEventId,
     MidstreamError,
     StoreUnavailable,
-    StreamFailed,
 )
 from midstream.hub._endings import TAIL_LOST
 from midstream.hub._feed import Feed, unknown
@@ -20,16 +19,13 @@ from midstream.hub._log import Log
 from midstream.hub._store import Ending, Page, Record, Segment, State
 
 
-class Failure(StreamFailed):
-    """`StreamFailed` with what its error event needs. `seq` is `None` if the store has none."""
+class Failure(Exception):
+    """A cursor is at the end of a failed stream. `seq` is `None` unless the store has it there."""
 
     def __init__(self, ending: Ending, seq: int | None) -> None:
         super().__init__(ending.message)
         self.ending = ending
         self.seq = seq
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Failure, (self.ending, self.seq)
 
 
 def end_of(record: Record) -> int:

@@ -1,11 +1,13 @@
 """The hub's public face."""
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from typing import Self
 
-from midstream.errors import InvalidUtf8
+from midstream.errors import InvalidUtf8, StreamFailed
+from midstream.hub._cursor import Failure
 from midstream.hub._endings import CANCELLED
 from midstream.hub._limits import MIB, Limits
 from midstream.hub._observer import Observer
@@ -104,20 +106,21 @@ class Hub:
         """
         session = await self._session()
         record = await session.record(stream_id)
+        cursor = session.cursor(stream_id, record, 0 if after is None else after + 1)
         # No limit: the writer's applied, and it may have been higher than this hub's.
-        decoder = Decoder(max_event_bytes=2**62)
-        with closing(
-            session.cursor(stream_id, record, 0 if after is None else after + 1)
-        ) as cursor:
+        decoder = Decoder(max_event_bytes=sys.maxsize)
+        try:
             while (frames := await cursor.read()) is not None:
-                try:
-                    events = decoder.push(frames)
-                except InvalidUtf8 as error:
-                    for event in error.events:
-                        yield event
-                    raise
-                for event in events:
+                for event in decoder.push(frames):
                     yield event
+        except InvalidUtf8 as error:  # the middleware stores an app's bytes as they are
+            for event in error.events:
+                yield event
+            raise
+        except Failure as failure:
+            raise StreamFailed(failure.ending.message) from None
+        finally:
+            cursor.close()
 
     async def reply(
         self, stream_id: str, last_event_id: str | None = None, *, browser: bool = False
