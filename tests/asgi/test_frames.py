@@ -1,0 +1,149 @@
+"""What becomes of the bytes that an app sends."""
+
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from midstream import InvalidUtf8
+from midstream.asgi import Resumable
+from midstream.hub import Hub
+from midstream.sse import decode
+from tests.asgi.support import FINISH, SSE, App, Call
+from tests.hub.support import collect
+
+
+async def served(hub, *script, **options):
+    call = await Call(Resumable(App(*script), hub, **options))
+    return call.body.replace(call.stream_id.encode(), b"S")
+
+
+@pytest.mark.parametrize(
+    ("sent", "expected"),
+    [
+        (b"event: e\ndata: a\n\n", b"id: S:0\nevent: e\ndata: a\n\n"),
+        (b"\xef\xbb\xbfdata: a\r\ndata: b\r\n\r\n", b"id: S:0\ndata: a\ndata: b\n\n"),
+        (b"data: no blank line", b"id: S:0\ndata: no blank line\n\n"),
+        (b"retry: 5\ndata: a\n\n", b"id: S:0\nretry: 5\ndata: a\n\n"),
+        (
+            b"retry: 5\n\ndata: a\n\ndata: b\n\n",
+            b"id: S:0\nretry: 5\ndata: a\n\nid: S:1\ndata: b\n\n",
+        ),
+        (b": ping\n\n\n\nevent: lone\n\n: end\nfoo: bar\ndata: a\n\n", b"id: S:0\ndata: a\n\n"),
+        (b"data: a\n\nid: late\ndata: b\n\n", b"id: S:0\ndata: a\n\nid: S:1\ndata: b\n\n"),
+        (b"", b""),
+    ],
+)
+async def test_only_events_are_served(hub, sent, expected):
+    assert await served(hub, sent, FINISH) == expected + b": end\n"
+
+
+LINES = [
+    b"data: a",
+    b"data:",
+    b"data",
+    b"event: e",
+    b"id: 7",
+    b"retry: 1",
+    b": c",
+    b"datum: x",
+    b"",
+]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(LINES), st.sampled_from([b"\n", b"\r\n", b"\r"]))),
+    st.integers(1, 40),
+)
+def test_a_client_gets_the_events_that_it_would_get_from_the_app(lines, size):
+    sent = b"".join(line + ending for line, ending in lines)
+    chunks = [sent[start : start + size] for start in range(0, len(sent), size)]
+
+    async def serve():
+        return await served(Hub(), *chunks, FINISH, replace_ids=True)
+
+    body = asyncio.run(serve())
+
+    expected = [(e.data, e.event, f"S:{seq}") for seq, e in enumerate(decode([sent]))]
+    assert [(e.data, e.event, e.id) for e in decode([body])] == expected
+    assert body.count(b"\n\n") == len(expected)
+
+
+async def test_an_error_line_fails_the_stream_with_its_message(hub):
+    call = await Call(
+        Resumable(App(b'data: a\n\nerror: {"message":"no\\nslot"}\n\ndata: b\n\n'), hub)
+    )
+
+    assert [event.event for event in call.events] == [None, "error"]
+    assert json.loads(call.data[1]) == {"error": {"type": "upstream_error", "message": "no\nslot"}}
+
+
+@pytest.mark.parametrize("large", [b"data: " + b"x" * 2000, b"data: " + b"x" * 980 + b"\n\n"])
+async def test_an_oversized_event_fails_the_stream_after_the_ones_before(large):
+    async with Hub(max_event_bytes=1000) as hub:
+        call = await Call(Resumable(App(b"data: a\n\n" + large), hub))
+
+    assert call.data[0] == "a"
+    assert "larger than" in call.data[1]
+
+
+async def test_bytes_that_are_not_utf8_are_served_as_they_are(hub):
+    call = await Call(Resumable(App(b"data: a\n\ndata: \xff\n\n", FINISH), hub))
+
+    seen, error = await collect(hub.events(call.stream_id))
+    assert b"data: \xff\n\n" in call.body
+    assert (seen, type(error)) == (["a"], InvalidUtf8)
+
+
+async def test_headers_that_describe_the_apps_bytes_are_dropped(hub):
+    headers = [
+        (b"Content-Type", b"Text/Event-Stream ; charset=utf-8"),
+        (b"Content-Length", b"9"),
+        (b"Cache-Control", b"max-age=60"),
+    ]
+
+    call = await Call(Resumable(App(b"data: a\n\n", FINISH, headers=iter(headers)), hub))
+
+    names = [name for name, _ in call.messages[0]["headers"]]
+    assert b"content-length" not in names
+    assert (names.count(b"cache-control"), call.headers["cache-control"]) == (1, "no-store")
+
+
+async def test_an_app_with_its_own_ids_is_left_alone_with_one_warning(hub, caplog):
+    sent = [b": hello\r\n\r\nid: ", b"1\r\ndata: a\r\n\r\n", b"id: 2\ndata: b\n\n"]
+    app = Resumable(App(*sent, FINISH, *sent, FINISH), hub)
+
+    for _ in range(2):
+        call = await Call(app)
+        assert (call.messages[0]["headers"], call.body) == (SSE, b"".join(sent))
+        assert call.finished
+
+    assert caplog.text.count("replace_ids") == 1
+    assert await hub.streams() == []
+
+
+async def test_own_ids_that_come_after_the_headers_are_kept_too(hub):
+    route = App()
+    call = await Call(Resumable(route, hub)).started()
+
+    route.say(b"id: 1\ndata: a\n\n", FINISH)
+
+    assert (await call).body == b"id: 1\ndata: a\n\n: end\n"
+
+
+async def test_an_app_with_its_own_ids_hears_at_once_that_its_client_left(hub):
+    route = App(b"id: 1\ndata: a\n\n")
+    call = await Call(Resumable(route, hub)).received(1)
+    assert not route.told_to_stop.is_set()
+
+    await call.leave()
+
+    assert route.told_to_stop.is_set()
+
+
+async def test_own_ids_can_be_replaced(hub):
+    body = await served(hub, b"id: 9\ndata: a\n\n", FINISH, replace_ids=True)
+
+    assert body == b"id: S:0\ndata: a\n\n: end\n"

@@ -1,0 +1,258 @@
+"""How long the app runs, and how its stream ends."""
+
+import asyncio
+
+import pytest
+from fastapi import BackgroundTasks, FastAPI
+from starlette.responses import StreamingResponse
+
+from midstream.asgi import Resumable
+from midstream.hub import Hub
+from tests.asgi.support import FINISH, SSE, App, Call
+from tests.hub.support import Endless
+from tests.support.faults import Faults
+from tests.support.waiting import eventually
+
+START = {"type": "http.response.start", "status": 200, "headers": SSE}
+
+
+def part(body, *, more=True):
+    return {"type": "http.response.body", "body": body, "more_body": more}
+
+
+async def state(hub, call):
+    return (await hub.status(call.stream_id)).state
+
+
+async def test_the_app_keeps_running_when_its_client_leaves(hub):
+    route = App(b"data: a\n\n")
+    app = Resumable(route, hub)
+    first = await Call(app).received(1)
+
+    await first.leave()
+    route.say(b"data: b\n\n", FINISH)
+
+    assert (await Call(app, first.location)).data == ["a", "b"]
+
+
+async def test_the_app_outlives_a_request_that_is_cancelled_after_its_client_left(hub):
+    route = App(b"data: a\n\n")
+    app = Resumable(route, hub)
+    first = await Call(app).received(1)
+
+    first.incoming.put_nowait({"type": "http.disconnect"})
+    await asyncio.sleep(0)
+    first.task.cancel()
+    await asyncio.wait([first.task])
+    route.say(b"data: b\n\n", FINISH)
+
+    assert (await Call(app, first.location)).data == ["a", "b"]
+
+
+async def test_a_client_that_leaves_before_the_headers_stops_the_app_at_once(hub):
+    route = App()
+
+    call = await Call(Resumable(route, hub)).leave()
+
+    await route.told_to_stop.wait()
+    assert "midstream-location" not in (call.headers if call.messages else {})
+
+
+async def test_a_stream_is_abandoned_only_with_no_reader_on_any_worker(shared_store_url):
+    route = App(b"data: a\n\n")
+    async with Hub(shared_store_url) as hub, Hub(shared_store_url) as other:
+        first = await Call(Resumable(route, hub, abandon_after=0.3)).received(1)
+        reader = await Call(Resumable(App(), other), first.location).received(1)
+        assert (await other.status(first.stream_id)).readers >= 1
+        await first.leave()
+
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(route.told_to_stop.wait(), 0.8)
+        await reader.leave()
+
+        await route.told_to_stop.wait()
+        assert await state(hub, first) == "cancelled"
+
+
+async def test_past_the_cap_a_readerless_stream_is_cancelled_at_once(hub):
+    app = Resumable(lambda *call: App(b"data: a\n\n")(*call), hub, max_readerless=2)
+    calls = [await Call(app).started() for _ in range(4)]
+    await calls[0].leave()
+    reader = await Call(app, calls[0].location).received(1)
+
+    for call in calls[1:]:
+        await call.leave()
+
+    assert [await state(hub, call) for call in calls] == ["running"] * 3 + ["cancelled"]
+    await reader.leave()
+
+
+async def test_a_stalled_client_is_dropped_and_can_resume():
+    route = App(b"data: a\n\n")
+    async with Hub(stall_timeout=0.05) as hub:
+        app = Resumable(route, hub)
+        first = await Call(app).received(1)
+        second = await Call(app, first.location).received(1)
+        first.accepting.clear()
+        second.accepting.clear()
+        route.say(b"data: b\n\n")
+
+        assert not (await first).finished
+        assert not (await second).finished
+
+        route.say(FINISH)
+        assert (await Call(app, first.location)).data == ["a", "b"]
+
+
+async def test_an_exception_fails_the_stream_and_drops_a_half_written_frame(hub, caplog):
+    call = await Call(Resumable(App(b"data: a\n\ndata: ha", RuntimeError("a secret")), hub))
+
+    assert [(event.event, event.id) for event in call.events] == [
+        (None, f"{call.stream_id}:0"),
+        ("error", f"{call.stream_id}:1"),
+    ]
+    assert (call.error, call.finished) == ("stream_failed", True)
+    assert b"a secret" not in call.body
+    assert "a secret" in caplog.text
+    assert call.stream_id not in caplog.text
+
+
+async def test_an_app_that_returns_without_finishing_its_body_has_failed(hub):
+    async def route(scope, receive, send):
+        await send(START)
+        await send(part(b"data: a\n\n"))
+
+    assert (await Call(Resumable(route, hub))).error == "stream_failed"
+
+
+async def test_an_exception_that_follows_a_cleanly_ended_body_fails_the_stream(hub):
+    app = FastAPI()
+
+    @app.middleware("http")
+    async def passes(request, call_next):
+        return await call_next(request)
+
+    @app.get("/")
+    async def route():
+        async def events():
+            yield "data: a\n\ndata: ha"
+            raise RuntimeError
+
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    app.add_middleware(Resumable, hub=hub)
+    call = await Call(app)
+
+    assert (call.data[0], call.error, len(call.data)) == ("a", "stream_failed", 2)
+
+
+async def test_background_tasks_do_not_hold_the_stream_open(hub):
+    app = FastAPI()
+    may_finish = asyncio.Event()
+
+    @app.get("/")
+    async def route(background: BackgroundTasks):
+        background.add_task(may_finish.wait)
+        return StreamingResponse(iter(["data: a\n\n"]), media_type="text/event-stream")
+
+    call = Call(Resumable(app, hub))
+    await eventually(lambda: call.finished)
+
+    assert await state(hub, call) == "completed"
+    assert not call.task.done()
+    may_finish.set()
+    await call
+
+
+@pytest.mark.parametrize("spec_version", ["2.3", "2.4"])
+async def test_cancelling_closes_an_idle_generator(hub, spec_version):
+    source = Endless("data: a\n\n")
+    app = Resumable(StreamingResponse(source, media_type="text/event-stream"), hub)
+    call = await Call(app, asgi={"spec_version": spec_version}).received(1)
+
+    await hub.cancel(call.stream_id)
+
+    await source.closed.wait()
+    assert (await call).error == "stream_cancelled"
+
+
+async def test_cancelling_stops_an_app_that_never_listens(hub, caplog):
+    async def route(scope, receive, send):
+        await send(START)
+        while True:
+            await send(part(b"data: more\n\n"))
+            await asyncio.sleep(0.001)
+
+    call = await Call(Resumable(route, hub)).received(1)
+
+    await hub.cancel(call.stream_id)
+
+    assert (await call).error == "stream_cancelled"
+    assert not caplog.records
+
+
+async def echo(scope, receive, send):
+    await send(START)
+    while (message := await receive())["type"] == "http.request":
+        more = message["more_body"]
+        await send(part(b"data: %d\n\n" % len(message["body"]), more=more))
+        if not more:
+            break
+
+
+async def test_an_app_can_read_its_request_while_it_answers(hub):
+    sizes = [700_000, 1, 700_000, 700_000, 2]
+
+    call = await Call(Resumable(echo, hub), method="POST", body=[b"x" * size for size in sizes])
+
+    assert call.data == [str(size) for size in sizes]
+
+
+async def test_a_stream_whose_request_was_cut_is_cancelled(hub):
+    call = Call(Resumable(echo, hub), method="POST", body=[])
+    call.upload(b"x", more=True)
+    await call.received(1)
+
+    await call.leave()
+
+    assert await state(hub, call) == "cancelled"
+
+
+async def test_a_server_that_cancels_the_request_fails_the_stream(hub):
+    call = await Call(Resumable(App(b"data: a\n\n"), hub)).received(1)
+
+    call.task.cancel()
+    await asyncio.wait([call.task])
+
+    assert "shut down" in (await hub.status(call.stream_id)).error
+
+
+async def test_the_lifespans_shutdown_fails_streams_that_outlast_the_grace(hub):
+    route = App(b"data: a\n\n")
+
+    async def app_with_lifespan(scope, receive, send):
+        await (receive() if scope["type"] == "lifespan" else route(scope, receive, send))
+
+    app = Resumable(app_with_lifespan, hub, shutdown_grace=0.01)
+    call = await Call(app).received(1)
+    await call.leave()
+
+    lifespan = Call(app, type="lifespan", body=[])
+    lifespan.incoming.put_nowait({"type": "lifespan.shutdown"})
+    await lifespan
+
+    assert "shut down" in (await hub.status(call.stream_id)).error
+    await route.told_to_stop.wait()
+
+
+async def test_a_store_that_fails_in_mid_stream_gives_the_client_an_error():
+    route = App(b"data: a\n\n")
+    hub = Hub(lease=0.2)
+    faults = Faults(hub)
+    async with hub:
+        call = await Call(Resumable(route, hub)).received(1)
+        faults.down = True
+        route.say(b"data: never committed\n\n")
+
+        assert ((await call).error, len(call.data)) == ("stream_failed", 2)
+        assert route.told_to_stop.is_set()
