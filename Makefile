@@ -4,6 +4,10 @@ BIN := $(VENV)/bin
 
 .PHONY: run test lint format
 
+run: $(VENV)/.product
+	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
+		$(if $(PORT),--port "$$PORT") $(ARGS)
+
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 

@@ -3,6 +3,7 @@
 import click
 
 from midstream.cli._read import read
+from midstream.cli._serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,3 +13,4 @@ def cli() -> None:
 
 
 cli.add_command(read)
+cli.add_command(serve)
