@@ -97,17 +97,17 @@ async def test_readers_are_counted_across_hubs(shared_store_url):
     async def readers_are(count):
         return (await hub.status("s")).readers == count
 
-    async with Hub(shared_store_url) as hub, Hub(shared_store_url) as other:
-        async with hub.writer("s") as writer:
-            await writer.send("a")
-            await writer.flush()
-            readers = [hub.events("s"), other.events("s"), other.events("s")]
-            for events in readers:
-                await anext(events)
-            await eventually(lambda: readers_are(3))
-            for events in readers:
-                await events.aclose()
-            await eventually(lambda: readers_are(0))
+    hub, other = Hub(shared_store_url), Hub(shared_store_url)
+    async with hub, other, hub.writer("s") as writer:
+        await writer.send("a")
+        await writer.flush()
+        readers = [hub.events("s"), other.events("s"), other.events("s")]
+        for events in readers:
+            await anext(events)
+        await eventually(lambda: readers_are(3))
+        for events in readers:
+            await events.aclose()
+        await eventually(lambda: readers_are(0))
 
 
 async def test_an_observer_is_told_what_happens():
