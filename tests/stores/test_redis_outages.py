@@ -1,7 +1,9 @@
 """When Redis fails: no duplicate, no silent gap, no hang, and service returns by itself."""
 
 import asyncio
+import gc
 import time
+import tracemalloc
 from contextlib import suppress
 
 import pytest
@@ -188,6 +190,26 @@ async def test_a_paused_redis_holds_writers_back_and_fails_callers(server):
             assert sent - before < 5000
             done.set()
         await complete(hub, [reading])
+
+
+async def test_retries_pile_nothing_up_for_the_garbage_collector(server):
+    size = 2_000_000
+    async with Hub(server.url, **PATIENT) as hub, hub.writer() as writer:
+        await send_each(writer, [0])
+        server.command("SAVE")
+        server.kill()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            sending = asyncio.create_task(writer.send("x" * size))
+            await asyncio.sleep(1.5)
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+            server.start()
+        await sending
+    assert held < 6 * size
 
 
 async def test_a_blocked_loop_is_not_taken_for_a_silent_redis(server, monkeypatch):

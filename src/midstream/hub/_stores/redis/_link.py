@@ -121,7 +121,9 @@ class Link:
                 await self._session.aclose()
                 if not isinstance(error, Exception):
                     raise
+                # Tracebacks would tie each failed batch into a cycle, to pile up in an outage.
                 failure = error.with_traceback(None)
+                failure.__cause__ = failure.__context__ = None
                 if isinstance(failure, TimeoutError):  # Those who came meanwhile have waited too.
                     callers += self._waiting
                     self._waiting = []

@@ -71,8 +71,10 @@ class RedisStore:
 
     async def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
         shared = (self._lease, self._retention, self._max_stream_bytes, self._keys.endings)
-        streams = [(write.stream_id, _arguments(write)) for write in writes]
-        replies = await self._scripts.attempt(WRITE, shared, streams)
+        # No local holds the copies of the data, which an error's traceback would keep alive.
+        replies = await self._scripts.attempt(
+            WRITE, shared, [(write.stream_id, _arguments(write)) for write in writes]
+        )
         self._index.renewal_due = True
         refused: dict[str, Record | None] = {}
         errors: dict[str, Exception] = {}
