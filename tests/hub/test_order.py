@@ -9,6 +9,7 @@ from midstream import InvalidEventId, InvalidField, InvalidUtf8, StreamExists, U
 from midstream.hub import Hub
 from midstream.sse import Event
 from tests.hub.support import collect, items, numbers, write
+from tests.support.waiting import eventually
 
 
 @dataclass
@@ -56,6 +57,20 @@ async def test_a_position_outside_the_log_is_refused(hub, after):
 
     with pytest.raises(InvalidEventId):
         await anext(hub.events(stream_id, after))
+
+
+async def test_a_position_that_a_running_stream_has_not_reached_is_waited_for(hub):
+    async def both_are_reading():
+        return (await hub.status("s")).readers == 2
+
+    async with hub.writer("s") as writer:
+        reached, beyond = (asyncio.create_task(collect(hub.events("s", n))) for n in (1, 3))
+        await eventually(both_are_reading)
+        for value in numbers(3):
+            await writer.send(value)
+
+    assert await reached == (["2"], None)
+    assert isinstance((await beyond)[1], InvalidEventId)
 
 
 async def test_readers_that_join_at_any_moment_get_everything_once(hub):

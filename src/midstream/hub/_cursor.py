@@ -34,12 +34,16 @@ def end_of(record: Record) -> int:
     return record.next + failed
 
 
-def check_position(stream_id: str, record: Record, seq: int) -> None:
-    """Raise unless reading can begin at `seq`."""
-    if not 0 <= seq <= end_of(record):
-        raise InvalidEventId(f"stream {label(stream_id)} has no event of that number")
+def check_position(stream_id: str, record: Record, seq: int, *, ahead: bool = False) -> None:
+    """Raise unless reading can begin at `seq`. With `ahead`, a running stream may yet reach it."""
+    if seq < 0 or (seq > end_of(record) and not (ahead and record.ending is None)):
+        raise _past_the_end(stream_id)
     if seq < record.first:
         raise _expired(stream_id, seq, record.first)
+
+
+def _past_the_end(stream_id: str) -> InvalidEventId:
+    return InvalidEventId(f"stream {label(stream_id)} has no event of that number")
 
 
 def _expired(stream_id: str, start: int, stop: int) -> EventsExpired:
@@ -78,6 +82,8 @@ class Cursor:
         if isinstance(outcome, MidstreamError):
             raise copy.copy(outcome)  # each reader's traceback is its own
         if outcome.state is State.COMPLETED:
+            if self.seq > feed.head:
+                raise _past_the_end(feed.stream_id)
             return None
         raise Failure(outcome, self.seq if self.seq == feed.end_seq else None)
 

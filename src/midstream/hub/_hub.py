@@ -102,11 +102,11 @@ class Hub:
         """The events after seq `after`, or all, and then live ones.
 
         Raises `StreamFailed` at the end of a failed or cancelled stream, `UnknownStream`,
-        `EventsExpired`, and `InvalidEventId` if `after` lies past the end.
+        `EventsExpired`, and `InvalidEventId` if the stream ends before `after`.
         """
         session = await self._session()
         record = await session.record(stream_id)
-        cursor = session.cursor(stream_id, record, 0 if after is None else after + 1)
+        cursor = session.cursor(stream_id, record, 0 if after is None else after + 1, ahead=True)
         # No limit: the writer's applied, and it may have been higher than this hub's.
         decoder = Decoder(max_event_bytes=sys.maxsize)
         try:

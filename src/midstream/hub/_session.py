@@ -92,9 +92,9 @@ class Session:
             raise unknown(stream_id)
         return page.record
 
-    def cursor(self, stream_id: str, record: Record, seq: int) -> Cursor:
+    def cursor(self, stream_id: str, record: Record, seq: int, *, ahead: bool = False) -> Cursor:
         """A reader from `seq` on, which counts as present until it is closed."""
-        check_position(stream_id, record, seq)
+        check_position(stream_id, record, seq, ahead=ahead)
         if self.log.closed or (self._closing.is_set() and not self._serves(stream_id, record)):
             raise StoreUnavailable("the hub was closed")
         return self.follow(self._follower.feed_to_read(stream_id, record), seq)
