@@ -6,6 +6,9 @@ import itertools
 from midstream import MidstreamError
 from tests.support.waiting import eventually
 
+# With this lease, nothing lapses and only a hint can move a remote reader within a test's time.
+PATIENT = {"lease": 600}
+
 
 async def count_to(stop):
     for number in range(stop):

@@ -7,12 +7,9 @@ import pytest
 
 from midstream import StoreUnavailable, StreamFailed, UnknownStream
 from midstream.hub import Hub
-from tests.stores.redis_streams import Reading, complete, count_to, count_until, go_on
+from tests.stores.redis_streams import PATIENT, Reading, complete, count_to, count_until, go_on
 from tests.support.redis import RedisCluster
 from tests.support.waiting import eventually
-
-# With this lease, nothing lapses and only a hint can move a remote reader within a test's time.
-PATIENT = {"lease": 600}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +61,17 @@ async def test_streams_spread_over_the_nodes(cluster, scheme):
         for node in cluster.nodes[:3]:
             assert node.command("KEYS", f"%7B{scheme[-1]}*:log")
             assert len(node.command("CLIENT", "LIST", "TYPE", "normal").splitlines()) <= 2 * 2 + 1
+
+
+async def test_a_cluster_that_keeps_its_slots_to_itself_is_learnt_from_its_errors(cluster):
+    for node in cluster.nodes:
+        node.command("ACL", "SETUSER", "blind", "on", ">secret", "~*", "&*", "+@all", "-cluster")
+    url = f"redis://blind:secret@127.0.0.1:{cluster.nodes[0].port}?prefix=blind"
+    done = asyncio.Event()
+    async with Hub(url, **PATIENT) as hub, Hub(url, **PATIENT) as other:
+        readings = await live_streams(hub, other, done)
+        done.set()
+        await complete(hub, readings)
 
 
 async def test_a_stream_follows_its_slot_to_another_node(cluster, url):

@@ -11,6 +11,7 @@ import pytest
 from midstream import StoreFull, StoreUnavailable, StreamEnded, StreamFailed, UnknownStream
 from midstream.hub import Hub
 from tests.stores.redis_streams import (
+    PATIENT,
     Reading,
     complete,
     count_to,
@@ -22,9 +23,6 @@ from tests.stores.redis_streams import (
 from tests.support.redis import LossyProxy, RedisServer
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
-
-# With this lease, nothing lapses and only a hint can move a remote reader within a test's time.
-PATIENT = {"lease": 600}
 
 
 @pytest.fixture
