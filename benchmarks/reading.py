@@ -323,7 +323,7 @@ def with_ids(frames: list[bytes]) -> list[bytes]:
 
 
 def generated_streams(options: Options) -> Iterator[Row]:
-    count = options.size(2000)
+    count = options.size(4000)
     for dialect in DIALECTS:
         text = generated(dialect, count)
         cases = {

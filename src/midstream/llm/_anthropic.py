@@ -20,11 +20,10 @@ from midstream.llm._values import (
     as_object,
     as_objects,
     as_text,
-    decode_leniently,
     holds_more,
     mend,
 )
-from midstream.sse._payloads import DONE, load_json
+from midstream.sse._payloads import load_json
 
 
 class _Delta(Struct, gc=False):
@@ -86,9 +85,9 @@ class Anthropic(Dialect):
         try:
             event = _decode(payload)
         except msgspec.DecodeError:
-            if payload.strip() == DONE:
+            if (decoded := self.decode_again(payload, _Event, events)) is None:
                 return
-            event = decode_leniently(payload, _Event)
+            event = decoded
 
         if event.type != "content_block_delta":
             if event.type in _LANDMARKS:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from midstream.llm._chat_calls import CallDelta, CallSorter, PlainCallDelta
 from midstream.llm._dialect import Dialect, other_event
 from midstream.llm._draft import Carried, Choice
-from midstream.llm._events import Events
+from midstream.llm._events import Events, OutputTextDelta
 from midstream.llm._message import StopReason
 from midstream.llm._values import (
     Json,
@@ -57,10 +57,10 @@ class _PlainChunk(Struct, gc=False):
     choices: tuple[_PlainChoice]
     usage: Json | None = None
     error: None = None
-    citations: None = None
+    citations: Raw = Raw()
 
 
-_decode_plain = msgspec.json.Decoder(_PlainChunk).decode
+decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 
 _CHUNK_MEMBERS = frozenset(
     {"id", "object", "created", "model", "choices", "usage", "error"}
@@ -98,6 +98,7 @@ class Chat(Dialect):
     def __init__(self) -> None:
         super().__init__()
         self._sorters: dict[Choice, CallSorter] = {}
+        self._citations = Raw()
         self._open_details: dict[Choice, Carried] = {}
 
     @staticmethod
@@ -113,27 +114,38 @@ class Chat(Dialect):
 
     def read(self, payload: bytes, events: Events) -> None:
         try:
-            chunk = _decode_plain(payload)
+            chunk = decode_plain(payload)
             entry = chunk.choices[0]
             choice = self.choices[entry.index]
         except (msgspec.DecodeError, KeyError):
-            pass
-        else:
-            delta = entry.delta
-            if chunk.usage:
-                self.add_usage(chunk.usage)
-            reasoning = delta.reasoning_content or delta.reasoning
-            if reasoning or delta.reasoning_details:
-                self._read_reasoning(reasoning, delta.reasoning_details, choice, events)
-            elif not (delta.content or delta.tool_calls):
-                self._read_any(payload, events)
-            if delta.content:
-                choice.text.add(delta.content, events)
-            if delta.tool_calls:
-                for call in delta.tool_calls:
-                    self._sorters[choice].read(call, events)
+            self._read_any(payload, events)
             return
-        self._read_any(payload, events)
+        # Citations are repeated in every chunk, and only worth passing on when they change.
+        if chunk.citations and chunk.citations != self._citations:
+            self._citations = chunk.citations.copy()
+            self._read_any(payload, events)
+            return
+
+        delta = entry.delta
+        content, calls = delta.content, delta.tool_calls
+        if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+            reasoning = delta.reasoning_content or delta.reasoning
+            self._read_reasoning(reasoning, delta.reasoning_details, choice, events)
+        elif not (content or calls):
+            self._read_any(payload, events)
+            return
+        if content:
+            text = choice.text
+            if text.half:
+                text.add(content, events)
+            else:  # `add` without its checks, since msgspec decodes whole characters only.
+                text.buffer.write(content)
+                events.append(OutputTextDelta(content, entry.index))
+        if calls:
+            for call in calls:
+                self._sorters[choice].read(call, events)
+        if chunk.usage:
+            self.add_usage(chunk.usage)
 
     def _read_any(self, payload: bytes, events: Events) -> None:
         if payload.strip() == DONE:
@@ -165,10 +177,10 @@ class Chat(Dialect):
         choice = self.choice(entry.get("index"))
         if choice not in self._sorters:
             self._sorters[choice] = CallSorter(choice)
-        if delta := expect_object(entry.get("delta")):
-            self._read_delta(delta, choice, events)
-        else:
+        if entry.get("delta") is None:
             choice.text.add(as_text(entry.get("text")), events)
+        elif delta := expect_object(entry["delta"]):
+            self._read_delta(delta, choice, events)
         choice.stop = as_label(entry.get("finish_reason")) or choice.stop
         if "usage" in entry:
             self.add_usage(entry["usage"])
@@ -178,8 +190,8 @@ class Chat(Dialect):
 
     def _read_delta(self, delta: Json, choice: Choice, events: Events) -> None:
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
-        if type(reasoning) is dict:
-            reasoning = reasoning.get("text") or reasoning.get("content")
+        if reasoning and type(reasoning) is not str:
+            reasoning = "".join(as_text(part.get("text")) for part in _as_parts(reasoning))
         self._read_reasoning(reasoning, delta.get("reasoning_details"), choice, events)
         for part in _as_parts(delta.get("content")):
             self._read_part(part, choice, events)
@@ -200,7 +212,7 @@ class Chat(Dialect):
             text_of_details = self._keep_details(details, choice)
             text = text or text_of_details
         if text:
-            choice.reasoning.add(text if type(text) is str else as_text(text), events)
+            choice.reasoning.add(text, events)
 
     def _keep_details(self, details: Any, choice: Choice) -> str:
         """Merge pieces of `reasoning_details` into the entries to send back; return their text."""

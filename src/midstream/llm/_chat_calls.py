@@ -40,7 +40,6 @@ class CallSorter:
         # The key `None` holds the latest call, which is the one meant where there is no index.
         self._by_index: dict[int | None, Call] = {}
         self._by_id: dict[tuple[int | None, str], Call] = {}
-        self._last_fragments: dict[Call, str] = {}
 
     def read(self, entry: CallDelta, events: Events) -> None:
         function = entry.function or _NO_FUNCTION
@@ -54,21 +53,21 @@ class CallSorter:
             call_id, name = as_label(entry.id), as_label(function.name)
             if not (call or call_id or name or arguments):
                 return
-            call = self._find(index, call_id, name, arguments)
+            call = self._by_id.get((index, call_id)) or call
+            if call and call_id == call.id != "" and self._repeats(call, name, arguments):
+                return
+            if call is None or self._starts_another(call, index, call_id, name, arguments):
+                call = self._choice.new_call()
+            self._label(call, index, call_id, name)
             if call.name or arguments:
                 call.announce(events)
         if arguments:
-            self._last_fragments[call] = arguments
+            call.last_fragment = arguments
             call.arguments.add(arguments, events)
         if entry.extra_content:
             self._choice.carry({"extra_content": entry.extra_content}, on=call)
 
-    def _find(self, index: int | None, call_id: str, name: str, arguments: str) -> Call:
-        call = self._by_id.get((index, call_id))
-        if call is None:
-            call = self._by_index.get(index)
-            if call is None or self._starts_another(call, index, call_id, name, arguments):
-                call = self._choice.new_call()
+    def _label(self, call: Call, index: int | None, call_id: str, name: str) -> None:
         if call_id and not call.id:
             call.id = call_id
             self._by_id[index, call_id] = self._by_id[None, call_id] = call
@@ -77,25 +76,30 @@ class CallSorter:
             call.name = name if name.startswith(call.name) else call.name + name
         call.name = call.name or name
         self._by_index[index] = self._by_index[None] = call
-        return call
+
+    def _repeats(self, call: Call, name: str, arguments: str) -> bool:
+        """Whether a fragment is all of `call` once more, as some servers send it at the end."""
+        same = name == call.name and len(arguments) == len(call.arguments)
+        return same and arguments == str(call.arguments) and self._is_whole(call)
 
     def _starts_another(
         self, call: Call, index: int | None, call_id: str, name: str, arguments: str
     ) -> bool:
-        """Whether a fragment that has the index of `call`, but not its id, is a new call."""
+        """Whether a fragment that has the index or the id of `call` is a new call all the same."""
         opens_object = arguments.lstrip().startswith("{")
-        if call_id and call.id:
+        if call_id and call.id and call_id != call.id:
             # A few servers make up a new id for every fragment, but those fragments have no name.
             return bool(name) or ((opens_object or not arguments) and self._is_whole(call))
         if not name or not call.name:
             return False
+        unplaced = index is None and not call_id
         if name != call.name:
-            return index is None or bool(call.arguments)
-        return (opens_object or (index is None and not arguments)) and self._is_whole(call)
+            return unplaced or bool(call.arguments)
+        return (opens_object or (unplaced and not arguments)) and self._is_whole(call)
 
     def _is_whole(self, call: Call) -> bool:
         # The cheap test comes first, so that a long call is not parsed again for each fragment.
-        if not self._last_fragments.get(call, "").rstrip().endswith("}"):
+        if not call.last_fragment.rstrip().endswith("}"):
             return False
         try:
             load_json(str(call.arguments).encode())

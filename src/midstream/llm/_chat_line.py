@@ -5,7 +5,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from midstream.errors import StreamFailed
-from midstream.llm._chat import Chat
+from midstream.llm._chat import Chat, decode_plain
 from midstream.llm._values import find_count
 from midstream.sse._payloads import DECODING_ERRORS, DONE, explain_refusal, to_payload
 
@@ -38,6 +38,15 @@ def parse_chat_line(data: str | bytes) -> StreamDelta | None:
     `StreamFailed` for an error payload. Use `Reader` for tool calls, reasoning and the rest.
     """
     payload = to_payload(data).strip()
+    try:
+        chunk = decode_plain(payload)
+    except DECODING_ERRORS:
+        return _parse_any(payload)
+    text = chunk.choices[0].delta.content
+    return ContentChunk(text) if text and not chunk.usage else _parse_any(payload)
+
+
+def _parse_any(payload: bytes) -> StreamDelta | None:
     if not payload:
         return None
     if payload == DONE:

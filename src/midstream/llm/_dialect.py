@@ -1,7 +1,7 @@
 """What all dialects share. Another provider's format is one more subclass, in its own module."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -17,6 +17,8 @@ from midstream.llm._events import (
 from midstream.llm._message import InferenceMetadata, Message, StopReason
 from midstream.llm._values import Json, as_integer, as_label, as_object, find_count
 from midstream.sse._payloads import DONE, error_message, is_error, load_json
+
+Shape = TypeVar("Shape")
 
 _CUT_SHORT = frozenset({StopReason.LENGTH, StopReason.CONTENT_FILTER, StopReason.ERROR})
 
@@ -77,6 +79,13 @@ class Dialect:
             raise msgspec.ValidationError("expected an object")
         elif value.get("type") != "ping":
             events.append(other_event(payload, value.get("type")))
+
+    def decode_again(self, payload: bytes, shape: type[Shape], events: Events) -> Shape | None:
+        """Decode what msgspec refused, as it does half a character; `None` if it is no object."""
+        if payload.lstrip().startswith(b"{"):
+            return msgspec.convert(load_json(payload), shape)
+        self.read_other(payload, events)
+        return None
 
     def choice(self, index: Any) -> Choice:
         index = as_integer(index) or 0

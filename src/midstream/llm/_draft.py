@@ -14,34 +14,34 @@ from midstream.llm._events import (
     RefusalDelta,
 )
 from midstream.llm._message import CarryOver, InferenceMetadata, Message, ToolCall
-from midstream.llm._values import Json, mend
+from midstream.llm._values import Json, mend, mend_object
 
 
 class Text:
     """Text that grows by deltas, in linear time and without keeping each delta."""
 
-    __slots__ = ("_buffer", "_call", "_choice", "_event", "_half")
+    __slots__ = ("_call", "_choice", "_event", "buffer", "half")
 
     def __init__(self, event: Any, choice: int, call: int | None = None) -> None:
-        self._buffer = StringIO()
+        self.buffer = StringIO()
         self._event = event
         self._choice = choice
         self._call = call
         # A high surrogate that ended the last delta, and waits for its other half.
-        self._half = ""
+        self.half = ""
 
     def __len__(self) -> int:
-        return self._buffer.tell()
+        return self.buffer.tell()
 
     def __str__(self) -> str:
-        return self._buffer.getvalue()
+        return self.buffer.getvalue()
 
     def add(self, delta: str, events: Events) -> None:
-        if self._half or not delta.isascii():
+        if self.half or not delta.isascii():
             delta = self._whole_characters(delta)
         if not delta:
             return
-        self._buffer.write(delta)
+        self.buffer.write(delta)
         event = self._event
         if self._call is None:
             events.append(event(delta, self._choice))
@@ -50,31 +50,41 @@ class Text:
 
     def flush(self, events: Events) -> None:
         """Give up waiting for the other half of a character."""
-        if self._half:
-            self._half = ""
+        if self.half:
+            self.half = ""
             self.add("\ufffd", events)
 
     def replace(self, text: str) -> None:
-        self._buffer = StringIO()
-        self._buffer.write(text)
+        self.buffer = StringIO()
+        self.buffer.write(text)
 
     def _whole_characters(self, delta: str) -> str:
-        if not self._half and delta.isprintable():
+        if not self.half and delta.isprintable():
             return delta
-        delta = self._half + delta
-        self._half = delta[-1] if "\ud800" <= delta[-1] <= "\udbff" else ""
-        return mend(delta.removesuffix(self._half))
+        delta = self.half + delta
+        self.half = delta[-1] if "\ud800" <= delta[-1] <= "\udbff" else ""
+        return mend(delta.removesuffix(self.half))
 
 
 class Call:
     """A tool call. It is announced once it has a name or arguments."""
 
-    __slots__ = ("_announced", "_choice", "arguments", "done", "id", "name", "position")
+    __slots__ = (
+        "_announced",
+        "_choice",
+        "arguments",
+        "done",
+        "id",
+        "last_fragment",
+        "name",
+        "position",
+    )
 
     def __init__(self, position: int, choice: int) -> None:
         self.position = position
         self.id = ""
         self.name = ""
+        self.last_fragment = ""
         self.done = False
         self.arguments = Text(FunctionCallArgumentsDelta, choice, position)
         self._choice = choice
@@ -108,8 +118,8 @@ class Carried:
         self._place = place
 
     def snapshot(self) -> CarryOver:
-        grown = {name: mend(text.getvalue()) for name, text in self.growing.items()}
-        return CarryOver(self.data | grown, *self._place)
+        grown = {name: text.getvalue() for name, text in self.growing.items()}
+        return CarryOver(mend_object(self.data | grown), *self._place)
 
 
 class Choice:
@@ -151,6 +161,6 @@ class Choice:
             metadata=metadata,
             error=error,
             carry_over=[carried.snapshot() for carried in self.carried],
-            usage=dict(usage),
+            usage=mend_object(usage),
             choice=self.index,
         )

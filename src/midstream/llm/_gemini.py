@@ -18,10 +18,9 @@ from midstream.llm._values import (
     as_object,
     as_objects,
     as_text,
-    decode_leniently,
     holds_more,
 )
-from midstream.sse._payloads import DONE, error_message
+from midstream.sse._payloads import error_message
 
 
 class _Content(Struct, gc=False):
@@ -52,6 +51,7 @@ class _Chunk(Struct, gc=False, rename="camel"):
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 
+_MARKS = frozenset({"candidates", "promptFeedback", "usageMetadata"})
 _SIGNATURE = "thoughtSignature"
 _PART_MEMBERS = frozenset({"text", "thought", "functionCall", _SIGNATURE})
 _FILTERS = (
@@ -88,7 +88,7 @@ class Gemini(Dialect):
 
     @staticmethod
     def recognises(value: Json) -> bool:
-        return "candidates" in value or "promptFeedback" in value or "usageMetadata" in value
+        return "choices" not in value and not _MARKS.isdisjoint(value)
 
     def is_finished(self) -> bool:
         return bool(self._finished) and all(self._finished.values())
@@ -97,9 +97,9 @@ class Gemini(Dialect):
         try:
             chunk = _decode(payload)
         except msgspec.DecodeError:
-            if payload.strip() == DONE:
+            if (decoded := self.decode_again(payload, _Chunk, events)) is None:
                 return
-            chunk = decode_leniently(payload, _Chunk)
+            chunk = decoded
 
         if not (chunk.candidates or chunk.usage_metadata or chunk.prompt_feedback):
             self.read_other(payload, events)
@@ -179,7 +179,7 @@ class Gemini(Dialect):
             self._streaming[choice] = call, StreamedArguments()
         if choice in self._streaming:
             self._streaming[choice][1].update(as_object(arguments), pieces)
-            if not goes_on and not any(piece.get("willContinue") for piece in pieces):
+            if not (pieces or goes_on):
                 self._close_streaming(choice, events)
 
     def _close_streaming(self, choice: Choice, events: Events) -> None:

@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from midstream.llm._dialect import Dialect, other_event
-from midstream.llm._draft import Call, Choice, Text
+from midstream.llm._draft import Call, Choice
 from midstream.llm._events import Events, ResponseCompleted, ResponseFailed, ResponseIncomplete
 from midstream.llm._message import StopReason
+from midstream.llm._responses_unstreamed import UnstreamedText
 from midstream.llm._values import (
     Json,
     as_arguments,
@@ -18,10 +19,9 @@ from midstream.llm._values import (
     as_object,
     as_objects,
     as_text,
-    decode_leniently,
     mend,
 )
-from midstream.sse._payloads import DONE, find_message, load_json
+from midstream.sse._payloads import find_message, load_json
 
 
 class _Event(Struct, gc=False):
@@ -80,9 +80,9 @@ class Responses(Dialect):
         super().__init__()
         # By output index, by item id, and under `None` the latest.
         self._calls: dict[int | str | None, Call] = {}
-        self._unstreamed = _UnstreamedText(self.first)
+        self._unstreamed = UnstreamedText(self.first)
         self._closed: set[Call] = set()
-        self._any_item_done = False
+        self._kinds_closed: set[str] = set()
         self._incomplete_reason = ""
 
     @staticmethod
@@ -93,9 +93,9 @@ class Responses(Dialect):
         try:
             event = _decode(payload)
         except msgspec.DecodeError:
-            if payload.strip() == DONE:
+            if (decoded := self.decode_again(payload, _Event, events)) is None:
                 return
-            event = decode_leniently(payload, _Event)
+            event = decoded
 
         kind, delta = event.type, event.delta
         if kind == TEXT_DELTA:
@@ -107,8 +107,8 @@ class Responses(Dialect):
             call = self._calls.get(index) if type(index) is int else None
             call = call or self._call(load_json(payload), events)
             call.arguments.add(delta if type(delta) is str else as_arguments(delta), events)
-        elif kind in REASONING_DELTAS:
-            self.first.reasoning.add(as_text(delta), events)
+        elif kind in REASONING_DELTAS and type(delta) is str:
+            self.first.reasoning.add(delta, events)
         elif kind == REFUSAL_DELTA:
             self.first.refusal.add(as_text(delta), events)
         elif type(kind) is str and kind.startswith("response.") and kind != "response.error":
@@ -132,7 +132,6 @@ class Responses(Dialect):
             if self._open_item(load_json(payload), events):
                 return
         elif kind == _ITEM_DONE:
-            self._any_item_done = True
             self._close_item(load_json(payload), events)
         elif kind in _PARTS_DONE:
             event = load_json(payload)
@@ -152,10 +151,11 @@ class Responses(Dialect):
         self._incomplete_reason = as_label(
             as_object(response.get("incomplete_details")).get("reason")
         )
-        if not self._any_item_done:
-            for index, item in enumerate(as_objects(response.get("output"))):
+        # Some servers give items only here, while others leave out those that they have streamed.
+        streamed = frozenset(self._kinds_closed)
+        for index, item in enumerate(as_objects(response.get("output"))):
+            if as_label(item.get("type")) not in streamed:
                 self._close_item({"output_index": index, "item": item}, events)
-            self._any_item_done = True
 
         error = response.get("error") or event.get("error")
         reported = find_message(error)
@@ -171,11 +171,14 @@ class Responses(Dialect):
         if item.get("type") != "function_call":
             self._unstreamed.open_item(as_integer(event.get("output_index")))
             return False
-        self._new_call(event, events)
+        known = self._calls.get(as_integer(event.get("output_index")))
+        if known is None or known.done or known.id != item.get("call_id"):
+            self._new_call(event, events)
         return True
 
     def _close_item(self, event: Json, events: Events) -> None:
         item = as_object(event.get("item"))
+        self._kinds_closed.add(as_label(item.get("type")))
         if item.get("type") == "function_call":
             call = self._call(event, events)
             call_id = as_label(item.get("call_id"))
@@ -231,41 +234,3 @@ def _call_keys(event: Json) -> list[int | str | None]:
     index = as_integer(event.get("output_index"))
     item_id = as_label(event.get("item_id") or item.get("id"))
     return [key for key in (index, item_id or None) if key is not None]
-
-
-class _UnstreamedText:
-    """Takes text from the events that close a part or an item, if no delta brought it before."""
-
-    def __init__(self, choice: Choice) -> None:
-        self._texts = {
-            "output_text": choice.text,
-            "refusal": choice.refusal,
-            "reasoning_text": choice.reasoning,
-            "summary_text": choice.reasoning,
-        }
-        self._taken = dict.fromkeys(self._texts.values(), 0)
-        # How much had been streamed when the last item closed, and so before each open item.
-        self._settled = dict(self._taken)
-        self._before: dict[int | None, dict[Text, int]] = {}
-        self._taken_from: set[tuple[int | None, Text]] = set()
-
-    def open_item(self, index: int | None) -> None:
-        self._before[index] = self._settled
-
-    def read_part(self, index: int | None, part: Json, events: Events) -> None:
-        text = self._texts.get(as_label(part.get("type")))
-        if text is None or len(text) - self._taken[text] > self._before.get(index, {}).get(text, 0):
-            return
-        length = len(text)
-        text.add(as_text(part.get("text") or part.get("refusal")), events)
-        self._taken[text] += len(text) - length
-        self._taken_from.add((index, text))
-
-    def close_item(self, index: int | None, item: Json, events: Events) -> None:
-        parts = as_objects(item.get("summary")) + as_objects(item.get("content"))
-        for part in [part for part in parts if not self._was_taken(index, part)]:
-            self.read_part(index, part, events)
-        self._settled = {text: len(text) - taken for text, taken in self._taken.items()}
-
-    def _was_taken(self, index: int | None, part: Json) -> bool:
-        return (index, self._texts.get(as_label(part.get("type")))) in self._taken_from

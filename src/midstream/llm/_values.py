@@ -2,22 +2,16 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import msgspec
 
 from midstream.errors import InvalidPayload
-from midstream.sse._payloads import load_json
 
 Json: TypeAlias = dict[str, Any]
-Shape = TypeVar("Shape")
 
 _MAX_INTEGER_DIGITS = 18
-
-
-def decode_leniently(payload: bytes, shape: type[Shape]) -> Shape:
-    """Decode a payload that msgspec refused, which it does for `NaN` and for half a character."""
-    return msgspec.convert(load_json(payload), shape)
 
 
 def mend(text: str) -> str:
@@ -25,6 +19,16 @@ def mend(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def mend_object(value: Json) -> Json:
+    """A copy of `value` that can be written as UTF-8."""
+    with suppress(RecursionError):
+        try:
+            msgspec.json.encode(value)
+        except UnicodeEncodeError:
+            return as_object(json.loads(mend(json.dumps(value, ensure_ascii=False))))
+    return dict(value)
 
 
 def as_object(value: Any) -> Json:
@@ -104,7 +108,7 @@ def find_count(usage: Json, *paths: str) -> int | None:
     for path in paths:
         value: Any = usage
         for name in path.split("."):
-            value = as_object(value).get(name)
-        if (count := as_integer(value)) is not None:
+            value = value.get(name) if type(value) is dict else None
+        if value is not None and (count := as_integer(value)) is not None:
             return count
     return None

@@ -16,7 +16,7 @@ from midstream.errors import (
     StreamTruncated,
 )
 from midstream.sse._fields import parse_frame
-from midstream.sse._framing import CR, MAX_EVENT_BYTES, Chunk, Framer
+from midstream.sse._framing import CR, LF, MAX_EVENT_BYTES, Chunk, Framer
 
 EventT = TypeVar("EventT")
 
@@ -27,16 +27,13 @@ _HEARTBEAT_NAMES = frozenset({b"ping", b"heartbeat", b"keepalive", b"keep-alive"
 
 _decode_json = msgspec.json.Decoder().decode
 
-# Nearly every frame has this shape, and most chunks are one such frame. All others are left to
-# the general framing and parser.
-_PLAIN = rb"(?:id: .*+\n|)(?:event: (?!error\n).*+\n|)data: (.++)"
-_match_plain_frame = re.compile(_PLAIN).fullmatch
-_match_plain_chunk = re.compile(_PLAIN + rb"\n\n").fullmatch
+# Nearly every frame is one `data` line after such a head. All others go to the general parser.
+_is_plain_head = re.compile(rb"(?:id: .*+\n|)(?:event: (?!error\n).*+\n|)").fullmatch
 
 
 def quote(data: bytes) -> str:
     """The start of `data`, safe to put in a message, a log or a terminal."""
-    text = data[:_QUOTED_BYTES].decode(errors="replace").strip()
+    text = data[:_QUOTED_BYTES].strip().decode(errors="replace")
     return repr(text) + ("..." if len(data) > _QUOTED_BYTES else "")
 
 
@@ -118,7 +115,7 @@ def _json_or_none(payload: bytes) -> Any:
 
 def _is_whole(payload: bytes) -> bool:
     """Whether a payload that nothing follows shows by itself that it was not cut."""
-    return payload.strip() == DONE or isinstance(_json_or_none(payload), dict)
+    return payload.strip() == DONE or isinstance(_json_or_none(payload), dict | list)
 
 
 def _is_error_body(body: bytes) -> bool:
@@ -138,6 +135,7 @@ class PayloadReader(ABC, Generic[EventT]):
         self._limit = max_event_bytes
         # Whether the stream is under way and the framer holds nothing, so it can be passed by.
         self._between_frames = False
+        self._plain_head = b""
         self._began = False
         self._opening = b""
         self._error: str | None = None
@@ -171,18 +169,26 @@ class PayloadReader(ABC, Generic[EventT]):
         """
         events: list[EventT] = []
         try:
-            if (
-                self._between_frames
-                and len(chunk) <= self._limit
-                and (plain := _match_plain_chunk(chunk))
-                and CR not in chunk
-            ):
-                try:
-                    self._read(plain[1], events)
-                except DECODING_ERRORS as error:
-                    self._refuse(plain[0], plain[1], error)
-            else:
-                self._read_chunk(chunk, events)
+            if self._between_frames and type(chunk) is bytes:
+                # Most chunks are one plain frame, which needs neither framer nor parser.
+                head, _, rest = chunk.partition(b"data: ")
+                payload = rest.removesuffix(b"\n\n")
+                if (
+                    payload
+                    and payload != rest
+                    and LF not in payload
+                    and CR not in chunk
+                    and len(chunk) <= self._limit
+                    and (head == self._plain_head or _is_plain_head(head))
+                ):
+                    self._plain_head = head
+                    read = self._read
+                    try:
+                        read(payload, events)
+                    except DECODING_ERRORS as error:
+                        self._refuse(chunk, payload, error)
+                    return events
+            self._read_chunk(chunk, events)
         except MidstreamError as error:
             if not self._finished:
                 self._stop(error, events)
@@ -223,7 +229,7 @@ class PayloadReader(ABC, Generic[EventT]):
             raise
         if frames:
             self._read_frames(frames, events)
-            self._between_frames = self._began and type(chunk) is bytes and chunk[-2:] == b"\n\n"
+            self._between_frames = self._began and chunk[-2:] == b"\n\n"
         else:
             self._between_frames = False
 
@@ -231,10 +237,14 @@ class PayloadReader(ABC, Generic[EventT]):
         for frame in frames:
             if not self._began:
                 self._keep_opening(frame)
-            plain = _match_plain_frame(frame)
-            if payload := plain[1] if plain else parse_frame(frame).data:
+            head, _, rest = frame.partition(b"data: ")
+            plain = rest and LF not in rest and (head == self._plain_head or _is_plain_head(head))
+            if plain:
+                self._plain_head = head
+            if payload := rest if plain else parse_frame(frame).data:
+                read = self._read
                 try:
-                    self._read(payload, events)
+                    read(payload, events)
                 except DECODING_ERRORS as error:
                     self._refuse(frame, payload, error)
             if not plain:
