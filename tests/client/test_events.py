@@ -1,8 +1,10 @@
+from itertools import islice
+
 import httpx2
 import pytest
 
 from midstream import InvalidUtf8
-from midstream.client import NotAnEventStream, ResumeFailed
+from midstream.client import Client, NotAnEventStream, ResumeFailed
 from midstream.sse import Event
 from tests.client.scripted import CUT, END, LOCATION, SILENCE, URL, frames, resumable, sse, status
 
@@ -116,3 +118,12 @@ def test_a_hubs_reply_to_a_post_is_not_taken_for_whole_when_it_is_cut(drive):
     outcome = drive.events(reply, json={})
     assert (outcome.data, outcome.methods) == (["é0"], ["POST"])
     assert isinstance(outcome.error, ResumeFailed)
+
+
+def test_a_second_loop_goes_on_where_the_first_stopped():
+    transport = httpx2.MockTransport(lambda request: resumable(frames(0, 1), frames(2), END))
+    with Client(transport=transport) as client:
+        events = client.events(URL)
+        assert [event.data for event in islice(events, 1)] == ["é0"]
+        assert [event.data for event in events] == ["é1", "é2"]
+        assert list(events) == []

@@ -136,7 +136,9 @@ class Reading:
             message = answer.as_json()
             if answer.recognised or message["error"]:
                 message["ending"] = _ending(problem)
-                self._screen.write_json(json.dumps(message, ensure_ascii=False, indent=2) + "\n")
+                for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(message):
+                    self._screen.write_json(piece)
+                self._screen.write_json("\n")
         self._screen.end_line()
         self._screen.flush()
 

@@ -83,7 +83,8 @@ class Screen:
                 self._out.flush()
             if self._styled:
                 line = click.style(line, fg="red") if error else click.style(line, dim=True)
-        print(line, file=self._err, flush=True)
+        self._err.write(line + "\n")
+        self._err.flush()
 
     def _emit(self, text: str, kind: Kind = Kind.ANSWER) -> None:
         if not text:

@@ -97,6 +97,7 @@ class Source:
                     yield chunk
         except MidstreamError:
             raise
-        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        # The last two come from a host name or a proxy setting that httpx2 cannot use.
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, ImportError) as error:
             problem = "the stream was cut" if begun else "the request failed"
             raise Unreadable(f"{problem}: {str(error) or type(error).__name__}") from None

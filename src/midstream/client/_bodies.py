@@ -5,7 +5,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
 from datetime import timedelta
 
@@ -52,6 +52,23 @@ class _Body:
         return bool(self._policy.feed(chunk)) or not self._policy.cancels
 
 
+def _is_plain(response: httpx2.Response) -> bool:
+    """Whether the body can skip httpx2's decoding, which costs as much as all our own work."""
+    return not response.is_stream_consumed and "content-encoding" not in response.headers
+
+
+def _chunks_of(response: httpx2.Response) -> Iterator[bytes]:
+    if _is_plain(response) and isinstance(response.stream, httpx2.SyncByteStream):
+        return iter(response.stream)
+    return response.iter_bytes()
+
+
+def _achunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
+    if _is_plain(response) and isinstance(response.stream, httpx2.AsyncByteStream):
+        return aiter(response.stream)
+    return response.aiter_bytes()
+
+
 def _report(outcome: httpx2.Response | Exception) -> None:
     if isinstance(outcome, Exception):
         logger.warning("A closed stream could not be cancelled: %s", type(outcome).__name__)
@@ -72,7 +89,7 @@ class Body(_Body, httpx2.SyncByteStream):
             try:
                 response = self._response = self._response or self._reconnect()
                 self._check_open()
-                self._chunks = response.iter_bytes()
+                self._chunks = _chunks_of(response)
                 if policy.connected(response):
                     for chunk in self._chunks:
                         if frames := feed(chunk):
@@ -102,8 +119,11 @@ class Body(_Body, httpx2.SyncByteStream):
         if not self._mark_closed() or sys.is_finalizing():
             return
         try:
-            if self._paused and self._policy.cancels:
-                self._look_for_end()
+            connection = _own_socket(self._response)
+            if connection and not self._paused:
+                _shut(connection)  # Wakes a reader in another thread, which a close would not.
+            elif connection and self._policy.cancels:
+                self._look_for_end(connection)
         finally:
             self._release()
         if self._policy.cancels:
@@ -123,13 +143,9 @@ class Body(_Body, httpx2.SyncByteStream):
         if response is not None:
             response.close()
 
-    def _look_for_end(self) -> None:
-        # A blocking read ends early only if its socket is shut, which HTTP/2 streams share.
-        response = self._response
-        stream = response and response.extensions.get("network_stream")
-        if not (response and stream and response.http_version.startswith("HTTP/1")):
-            return
-        timer = threading.Timer(LAST_LOOK, _shut, [stream.get_extra_info("socket")])
+    def _look_for_end(self, connection: socket.socket) -> None:
+        # A blocking read ends early only if its socket is shut.
+        timer = threading.Timer(LAST_LOOK, _shut, [connection])
         # No thread can be started while the interpreter exits.
         with suppress(RuntimeError, EventTooLarge, *_BREAKS):
             timer.start()
@@ -138,6 +154,15 @@ class Body(_Body, httpx2.SyncByteStream):
             finally:
                 timer.cancel()
                 timer.join()
+
+
+def _own_socket(response: httpx2.Response | None) -> socket.socket | None:
+    """The socket of an open response, unless others share it, as they do in HTTP/2."""
+    if response is None or response.is_closed or not response.http_version.startswith("HTTP/1"):
+        return None
+    stream = response.extensions.get("network_stream")
+    connection = stream and stream.get_extra_info("socket")
+    return connection if isinstance(connection, socket.socket) else None
 
 
 def _shut(connection: socket.socket) -> None:
@@ -152,7 +177,7 @@ class AsyncBody(_Body, httpx2.AsyncByteStream):
     ) -> None:
         super().__init__(first, policy)
         self._client = client
-        self._chunks = first.aiter_bytes()
+        self._chunks: AsyncIterator[bytes] = first.aiter_bytes()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         policy, feed = self._policy, self._policy.feed
@@ -161,7 +186,7 @@ class AsyncBody(_Body, httpx2.AsyncByteStream):
             try:
                 response = self._response = self._response or await self._reconnect()
                 self._check_open()
-                self._chunks = response.aiter_bytes()
+                self._chunks = _achunks_of(response)
                 if policy.connected(response):
                     async for chunk in self._chunks:
                         if frames := feed(chunk):
@@ -217,7 +242,8 @@ class AsyncBody(_Body, httpx2.AsyncByteStream):
             await response.aclose()
             # It is running if another task reads, or if the loop is shutting its generators down.
             with suppress(RuntimeError):
-                await self._chunks.aclose()
+                if isinstance(self._chunks, AsyncGenerator):
+                    await self._chunks.aclose()
 
     async def _look_for_end(self) -> None:
         with anyio.move_on_after(LAST_LOOK), suppress(RuntimeError, EventTooLarge, *_BREAKS):

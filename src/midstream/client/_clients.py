@@ -9,7 +9,7 @@ import anyio
 import httpx2
 
 from midstream.client._bodies import AsyncBody, Body
-from midstream.client._events import AsyncEventStream, EventStream
+from midstream.client._events import AsyncEventStream, Call, EventStream
 from midstream.client._policy import EVENTS, Reconnect, Resumption, Settings
 from midstream.sse import Decoder
 from midstream.sse._framing import MAX_EVENT_BYTES
@@ -77,7 +77,7 @@ class Client(httpx2.Client):
 
         Raises `NotAnEventStream` for any answer but an event stream or 204.
         """
-        return EventStream(self, *_events_call(self, url, method, last_event_id, follow, options))
+        return EventStream(self, _events_call(self, url, method, last_event_id, follow, options))
 
     def close(self) -> None:
         """Close the streams that are still open, then the connections."""
@@ -134,7 +134,7 @@ class AsyncClient(httpx2.AsyncClient):
     ) -> AsyncEventStream:
         """`Client.events` for `async for`."""
         call = _events_call(self, url, method, last_event_id, follow, options)
-        return AsyncEventStream(self, *call)
+        return AsyncEventStream(self, call)
 
     async def aclose(self) -> None:
         """Close the streams that are still open, then the connections."""
@@ -177,7 +177,7 @@ def _events_call(
     last_event_id: str | None,
     follow: bool,
     options: dict[str, Any],
-) -> tuple[httpx2.Request, dict[str, Any], Decoder]:
+) -> Call:
     send_options = {
         "auth": options.pop("auth", httpx2.USE_CLIENT_DEFAULT),
         "follow_redirects": options.pop("follow_redirects", True),
@@ -194,4 +194,4 @@ def _events_call(
     request.extensions[EVENTS] = follow
     decoder = Decoder(max_event_bytes=client._settings.max_event_bytes)
     decoder.last_event_id = last_event_id or headers.get("last-event-id", "")
-    return request, send_options, decoder
+    return Call(request, send_options, decoder)

@@ -75,7 +75,6 @@ class LogCursor(Cursor):
 
     @property
     def last_id(self) -> bytes:
-        # Only a cut needs it, so the last frame is not parsed until then.
         return parse_frame(self._last_frame).id or self._last_id
 
     @property
@@ -106,6 +105,7 @@ class LogCursor(Cursor):
                 return b""
         self.advanced = True
         last = frames[-1]
+        # The usual frame has its id first, and need not be parsed unless a cut comes.
         if last.startswith(b"id: ms_"):
             self._last_frame = last
         else:

@@ -1,6 +1,6 @@
 """The events of one request, as `events()` returns them."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, suppress
 from typing import Any, Self
 
@@ -12,20 +12,54 @@ from midstream.errors import MidstreamError
 from midstream.sse import Decoder, Event
 
 
-class _Events:
+class Call:
+    """A request, its response and the position in it.
+
+    It is apart from the stream that users hold, so that the stream's generator does not refer to
+    its owner, and is closed as soon as that is dropped.
+    """
+
     def __init__(self, request: httpx2.Request, options: dict[str, Any], decoder: Decoder) -> None:
-        self._request = request
-        self._options = options
+        self.request = request
+        self.options = options
+        self.response: httpx2.Response | None = None
+        self.last_event_id = decoder.last_event_id
         self._decoder = decoder
-        self._response: httpx2.Response | None = None
-        self._last_event_id = decoder.last_event_id
+
+    def decode(self, chunk: bytes | None) -> Iterator[Event]:
+        """The events in `chunk`, or for `None` those that a clean end completes."""
+        failure = None
+        try:
+            events = self._decoder.finish() if chunk is None else self._decoder.push(chunk)
+        except MidstreamError as error:
+            failure, events = error, error.events
+        for event in events:
+            if event.id is not None:
+                self.last_event_id = event.id
+            yield event
+        if failure:
+            raise failure
+        self.last_event_id = self._decoder.last_event_id
+
+
+def _is_refusal(response: httpx2.Response) -> bool:
+    return not (_http.is_event_stream(response) or response.status_code == 204)
+
+
+def _refusal(response: httpx2.Response, excerpt: bytes) -> NotAnEventStream:
+    message = _http.describe(response, excerpt)
+    return NotAnEventStream(message, request=response.request, response=response)
+
+
+class _Position:
+    _call: Call
 
     @property
     def response(self) -> httpx2.Response:
         """The first response. Entering a `with` block or iterating sends its request."""
-        if self._response is None:
+        if self._call.response is None:
             raise RuntimeError("the request has not been sent: enter the stream or iterate it")
-        return self._response
+        return self._call.response
 
     @property
     def location(self) -> str | None:
@@ -35,113 +69,83 @@ class _Events:
     @property
     def last_event_id(self) -> str:
         """The last id among the events yielded so far, to be given back as `last_event_id`."""
-        return self._last_event_id
-
-    def _is_refusal(self) -> bool:
-        return not (_http.is_event_stream(self.response) or self.response.status_code == 204)
-
-    def _refusal(self, excerpt: bytes) -> NotAnEventStream:
-        message = _http.describe(self.response, excerpt)
-        return NotAnEventStream(message, request=self._request, response=self.response)
-
-    def _decode(self, chunk: bytes | None) -> Iterator[Event]:
-        """The events in `chunk`, or for `None` those that a clean end completes."""
-        failure = None
-        try:
-            events = self._decoder.finish() if chunk is None else self._decoder.push(chunk)
-        except MidstreamError as error:
-            failure, events = error, error.events
-        for event in events:
-            if event.id is not None:
-                self._last_event_id = event.id
-            yield event
-        if failure:
-            raise failure
-        self._last_event_id = self._decoder.last_event_id
+        return self._call.last_event_id
 
 
-class EventStream(_Events):
-    """An iterable of the `Event`s of one stream, and a context manager that closes it.
+class EventStream(_Position):
+    """An iterator of the `Event`s of one stream, and a context manager that closes it."""
 
-    It can be iterated once. Leaving the loop closes it too.
-    """
-
-    def __init__(
-        self,
-        client: httpx2.Client,
-        request: httpx2.Request,
-        options: dict[str, Any],
-        decoder: Decoder,
-    ) -> None:
-        super().__init__(request, options, decoder)
+    def __init__(self, client: httpx2.Client, call: Call) -> None:
         self._client = client
+        self._call = call
+        self._events = _events(client, call)
 
     def __enter__(self) -> Self:
-        if self._response is None:
-            self._response = self._client.send(self._request, stream=True, **self._options)
-            if self._is_refusal():
-                excerpt = b""
-                with closing(self._response), suppress(httpx2.RequestError):
-                    excerpt = next(self._response.iter_bytes(), b"")
-                raise self._refusal(excerpt)
+        _open(self._client, self._call)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def __iter__(self) -> Generator[Event, None, None]:
-        with self:
-            for chunk in self.response.iter_bytes():
-                yield from self._decode(chunk)
-            yield from self._decode(None)
+    def __iter__(self) -> Self:
+        return self
 
-    def iter_bytes(self) -> Iterator[bytes]:
+    def __next__(self) -> Event:
+        return next(self._events)
+
+    def iter_bytes(self) -> Generator[bytes, None, None]:
         """The stream as one unbroken body instead of events, for `midstream.llm.read`."""
         with self:
             yield from self.response.iter_bytes()
 
     def close(self) -> None:
         """Release the connection. An early close cancels a stream that this request started."""
-        if self._response is not None:
-            self._response.close()
+        if self._call.response is not None:
+            self._call.response.close()
+        with suppress(ValueError):  # Another thread is reading, and will see the close.
+            self._events.close()
 
 
-class AsyncEventStream(_Events):
+def _open(client: httpx2.Client, call: Call) -> httpx2.Response:
+    if call.response is None:
+        response = call.response = client.send(call.request, stream=True, **call.options)
+        if _is_refusal(response):
+            excerpt = b""
+            with closing(response), suppress(httpx2.RequestError):
+                excerpt = next(response.iter_bytes(), b"")
+            raise _refusal(response, excerpt)
+    return call.response
+
+
+def _events(client: httpx2.Client, call: Call) -> Generator[Event, None, None]:
+    with closing(_open(client, call)) as response:
+        for chunk in response.iter_bytes():
+            yield from call.decode(chunk)
+        yield from call.decode(None)
+
+
+class AsyncEventStream(_Position):
     """`EventStream` for `async for` and `async with`."""
 
-    def __init__(
-        self,
-        client: httpx2.AsyncClient,
-        request: httpx2.Request,
-        options: dict[str, Any],
-        decoder: Decoder,
-    ) -> None:
-        super().__init__(request, options, decoder)
+    def __init__(self, client: httpx2.AsyncClient, call: Call) -> None:
         self._client = client
+        self._call = call
+        self._events = _aevents(client, call)
 
     async def __aenter__(self) -> Self:
-        if self._response is None:
-            self._response = await self._client.send(self._request, stream=True, **self._options)
-            if self._is_refusal():
-                excerpt = b""
-                async with aclosing(self._response), aclosing(self._response.aiter_bytes()) as body:
-                    with suppress(httpx2.RequestError):
-                        excerpt = await anext(body, b"")
-                raise self._refusal(excerpt)
+        await _aopen(self._client, self._call)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def __aiter__(self) -> AsyncGenerator[Event, None]:
-        async with self:
-            async for chunk in self.response.aiter_bytes():
-                for event in self._decode(chunk):
-                    yield event
-            for event in self._decode(None):
-                yield event
+    def __aiter__(self) -> Self:
+        return self
 
-    async def aiter_bytes(self) -> AsyncIterator[bytes]:
+    async def __anext__(self) -> Event:
+        return await anext(self._events)
+
+    async def aiter_bytes(self) -> AsyncGenerator[bytes, None]:
         """The stream as one unbroken body instead of events, for `midstream.llm.aread`."""
         async with self:
             async for chunk in self.response.aiter_bytes():
@@ -149,5 +153,28 @@ class AsyncEventStream(_Events):
 
     async def aclose(self) -> None:
         """Release the connection. An early close cancels a stream that this request started."""
-        if self._response is not None:
-            await self._response.aclose()
+        if self._call.response is not None:
+            await self._call.response.aclose()
+        with suppress(RuntimeError):  # Another task is reading, and will see the close.
+            await self._events.aclose()
+
+
+async def _aopen(client: httpx2.AsyncClient, call: Call) -> httpx2.Response:
+    if call.response is None:
+        response = call.response = await client.send(call.request, stream=True, **call.options)
+        if _is_refusal(response):
+            excerpt = b""
+            async with aclosing(response), aclosing(response.aiter_bytes()) as body:
+                with suppress(httpx2.RequestError):
+                    excerpt = await anext(body, b"")
+            raise _refusal(response, excerpt)
+    return call.response
+
+
+async def _aevents(client: httpx2.AsyncClient, call: Call) -> AsyncGenerator[Event, None]:
+    async with aclosing(await _aopen(client, call)) as response:
+        async for chunk in response.aiter_bytes():
+            for event in call.decode(chunk):
+                yield event
+        for event in call.decode(None):
+            yield event

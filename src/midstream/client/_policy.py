@@ -66,18 +66,17 @@ class Resumption:
         self,
         response: httpx2.Response,
         cursor: Cursor,
-        url: str,
+        location: str | None,
         settings: Settings,
         options: dict[str, Any],
     ) -> None:
         self.feed = cursor.feed
         self.ending: bytes | None = None
         self._cursor = cursor
-        self._url = url
+        self._location = location
         self._settings = settings
         self._options = options
         self._first = response.request
-        self._has_location = _http.location(response) is not None
         self._backoff = Backoff(settings.resume_for)
         self._attempts = 0
         self._farthest = 0
@@ -102,7 +101,7 @@ class Resumption:
         request = response.request
         last_id = _last_event_id(request)
         url = _http.location(response)
-        if request.url.origin != sent.url.origin:
+        if request is not sent and request.url.origin != sent.url.origin:
             options["auth"] = httpx2.Auth()  # A redirect led here, and credentials do not follow.
         if url is None:
             follow = sent.extensions.get(EVENTS)
@@ -110,12 +109,11 @@ class Resumption:
             marks_end = "midstream-heartbeat" in response.headers
             if follow is None or not (marks_end or request.method == "GET"):
                 return None
-            url = str(request.url)
             if not marks_end:
                 browser = BrowserCursor(last_id, settings.max_event_bytes, follow)
                 return cls(response, browser, url, settings, options)
         last_id = last_id if resume_from(last_id) else b""
-        cursor = LogCursor(last_id, settings.max_event_bytes, url)
+        cursor = LogCursor(last_id, settings.max_event_bytes, url or "")
         return cls(response, cursor, url, settings, options | {"follow_redirects": False})
 
     def connected(self, response: httpx2.Response) -> bool:
@@ -148,7 +146,7 @@ class Resumption:
             at_least = self._weigh_refusal(answer, reason)
         if self.ending is not None:
             return None
-        if self._first.method != "GET" and not self._has_location:
+        if self._first.method != "GET" and self._location is None:
             raise self._failure(f"{reason}, and it has no location") from error
 
         try:
@@ -179,10 +177,10 @@ class Resumption:
             self._settings.cancel_on_close
             and self.ending is None
             and isinstance(self._cursor, LogCursor)
-            and self._has_location
+            and self._location is not None
+            and not self._cursor.complete
             and not _http.is_location(self._first.url)
             and not resume_from(_last_event_id(self._first))
-            and not self._cursor.complete
         )
 
     def cancellation(self, cookies: httpx2.Cookies) -> Attempt:
@@ -190,7 +188,8 @@ class Resumption:
 
     def _attempt(self, method: str, cookies: httpx2.Cookies, limit: float) -> Attempt:
         timeout = {phase: min(self._timeouts.get(phase) or limit, limit) for phase in _PHASES}
-        request = _http.follow_up(self._first, method, self._url, cookies, timeout)
+        url = self._location or str(self._first.url)
+        request = _http.follow_up(self._first, method, url, cookies, timeout)
         # The server wants the first request's credentials again, which an auth flow might replace.
         options = {} if self._reauthenticating else {"auth": httpx2.Auth()}
         return Attempt(request, self._options | options)
@@ -256,4 +255,6 @@ def _reason(error: Exception | None) -> str:
         return "the server closed the stream"
     if isinstance(error, httpx2.ReadTimeout):
         return "the connection went silent"
+    if isinstance(error, httpx2.ReadError | httpx2.RemoteProtocolError):
+        return "the connection broke"
     return str(error) or type(error).__name__
