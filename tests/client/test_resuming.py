@@ -22,6 +22,7 @@ from tests.client.scripted import (
 )
 
 ERROR = b'event: error\ndata: {"error":{"message":"gone"}}\n\n'
+FINISHED_TASK = b'data: {"task":{"id":"t","status":{"state":"TASK_STATE_COMPLETED"}}}\n\n'
 
 
 @pytest.mark.parametrize("fault", [[CUT], [SILENCE], []], ids=["cut", "silence", "clean"])
@@ -88,9 +89,10 @@ def test_a_gap_is_an_error(drive):
     assert "from event 0 to event 2" in str(outcome.error)
 
 
-def test_an_error_without_an_id_ends_the_stream(drive):
-    outcome = drive.body(resumable(frames(0), ERROR, CUT))
-    assert (outcome.error, outcome.body) == (None, frames(0) + ERROR + END)
+@pytest.mark.parametrize("last", [ERROR, FINISHED_TASK])
+def test_a_last_event_without_an_id_ends_the_stream(drive, last):
+    outcome = drive.body(resumable(frames(0), last, CUT))
+    assert (outcome.error, outcome.body) == (None, frames(0) + last + END)
 
 
 def test_another_event_without_an_id_is_never_repeated(drive):

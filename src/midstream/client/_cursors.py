@@ -91,9 +91,9 @@ class LogCursor(Cursor):
     def ending(self, clean: bool) -> bytes | None:
         if self._has_end_line():
             return b"" if self._ended else self.tail
-        # The server could not log this error, so no resume would get past it.
-        last = parse_frame(self._last_frame)
-        return END if last.event == b"error" and not last.id else None
+        # A closing error or task that is not in the log has no id, so no resume gets past it.
+        last = self._last_frame
+        return END if last and not parse_frame(last).id and is_last_frame(last) else None
 
     def _has_end_line(self) -> bool:
         return self._ended or (b"\n" + self.tail).endswith(b"\n" + END)
