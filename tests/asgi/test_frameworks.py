@@ -1,6 +1,7 @@
 """Each way to write an event stream, cut and resumed over real sockets."""
 
 import asyncio
+import logging
 import random
 
 import httpx2
@@ -14,6 +15,7 @@ from sse_starlette import EventSourceResponse
 from starlette.testclient import TestClient
 
 from midstream.asgi import Resumable
+from midstream.client import Client
 from midstream.hub import Hub
 from midstream.sse import Event, decode, encode
 from tests.support.environment import shared
@@ -110,3 +112,15 @@ def test_starlettes_test_client_can_resume(store_url):
     resumed = client.get("/plain" + first.headers["midstream-location"] + "&after=0")
 
     assert list(decode([resumed.content])) == list(decode([first.content]))[1:]
+
+
+def test_neither_the_servers_log_nor_the_clients_holds_a_whole_stream_id(caplog):
+    caplog.set_level(logging.INFO)
+    with serving(make_app(GENERATED[:3])) as url, Client() as client:
+        first = client.post(url + "/plain")
+        location = first.headers["midstream-location"]
+        client.get(first.url.join(location))
+
+    naming_it = {record.name for record in caplog.records if location[:20] in record.getMessage()}
+    assert naming_it == {"httpx2", "uvicorn.access"}
+    assert location not in caplog.text

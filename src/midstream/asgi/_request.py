@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote_from_bytes
 
 from midstream.asgi._types import Scope
+from midstream.hub._ids import redact
 from midstream.sse import resume_from
 
 # Looser than what the hub generates, so that a damaged id gets a 404 and does not rerun the route.
@@ -66,6 +67,12 @@ def location(scope: Scope, stream_id: str) -> bytes:
     """A reference to the stream, relative to the request's URL."""
     query = quote_from_bytes(scope.get("query_string", b""), safe="%&=+/:;,?@!$'()*[]")
     return f"?{query}{'&' if query else ''}midstream={stream_id}".encode()
+
+
+def hide_stream_id(scope: Scope) -> None:
+    """Shorten the id in the scope's query, from which the server writes its access log."""
+    query = scope.get("query_string", b"").decode("latin-1")
+    scope["query_string"] = redact(query).encode("latin-1")
 
 
 def is_browser(scope: Scope) -> bool:

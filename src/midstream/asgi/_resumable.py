@@ -7,7 +7,7 @@ from midstream.asgi._exchange import Exchange
 from midstream.asgi._host import Host
 from midstream.asgi._interrupt import Interrupt
 from midstream.asgi._ownership import Owner, credentials, may_read
-from midstream.asgi._request import Target, find_target, is_browser
+from midstream.asgi._request import Target, find_target, hide_stream_id, is_browser
 from midstream.asgi._types import App, Message, Receive, Scope, Send
 from midstream.hub import Hub, Reply
 from midstream.hub._endings import CANCELLED
@@ -56,7 +56,9 @@ class Resumable:
             await self.app(scope, receive, send)
         elif (target := find_target(scope)) and (target.looks_generated or self._includes(scope)):
             interrupt = Interrupt()
-            await deliver(await self._answer(scope, target, interrupt), receive, send, interrupt)
+            reply = await self._answer(scope, target, interrupt)
+            hide_stream_id(scope)
+            await deliver(reply, receive, send, interrupt)
         elif scope["method"] not in ("HEAD", "OPTIONS") and self._includes(scope):
             await self._call_app(scope, receive, send)
         else:

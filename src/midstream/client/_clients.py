@@ -10,6 +10,7 @@ import httpx2
 
 from midstream.client._bodies import AsyncBody, Body
 from midstream.client._events import AsyncEventStream, Call, EventStream
+from midstream.client._logs import hide_stream_ids
 from midstream.client._policy import EVENTS, Reconnect, Resumption, Settings
 from midstream.sse import Decoder
 from midstream.sse._framing import MAX_EVENT_BYTES
@@ -43,6 +44,7 @@ class Client(httpx2.Client):
         **options: Any,
     ) -> None:
         super().__init__(**options)
+        hide_stream_ids()
         self._settings = Settings(resume_for, cancel_on_close, on_reconnect, max_event_bytes)
         self._bodies: WeakSet[Body] = WeakSet()
 
@@ -106,6 +108,7 @@ class AsyncClient(httpx2.AsyncClient):
         **options: Any,
     ) -> None:
         super().__init__(**options)
+        hide_stream_ids()
         self._settings = Settings(resume_for, cancel_on_close, on_reconnect, max_event_bytes)
         self._bodies: WeakSet[AsyncBody] = WeakSet()
 

@@ -7,7 +7,7 @@ from midstream.hub._ids import redact
 from midstream.server._settings import Settings
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_STREAM_IN_QUERY = re.compile(r"(?:^|&)(midstream=ms_[0-9a-f]{32})(?:&|$)")
+_STREAM_IN_QUERY = re.compile(r"(?:^|&)(midstream=ms_[0-9a-f.]+)(?:&|$)")
 
 
 def configure_logging(settings: Settings) -> None:
