@@ -104,7 +104,12 @@ def test_a_single_message_is_a_whole_stream(binding):
 @every_binding
 @pytest.mark.parametrize(
     "events",
-    [[], [task("SUBMITTED")], [status("INPUT_REQUIRED"), status("WORKING"), chunk("x")]],
+    [
+        [],
+        [task("SUBMITTED")],
+        [task("INPUT_REQUIRED"), chunk("x")],
+        [status("INPUT_REQUIRED"), status("WORKING"), chunk("x")],
+    ],
 )
 def test_a_stream_that_stops_in_the_middle_of_a_task_is_truncated(events, binding):
     with pytest.raises(StreamTruncated):

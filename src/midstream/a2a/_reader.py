@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from midstream.a2a._ending import EndWatch
 from midstream.a2a._progress import TaskProgress
 from midstream.a2a._types import (
     AgentError,
@@ -13,7 +14,6 @@ from midstream.a2a._types import (
     StatusUpdate,
     Task,
     TaskEvent,
-    ends_turn,
 )
 from midstream.a2a._versions import Json, Spelling, is_v03_rest, unwrap, upgrade
 from midstream.errors import MidstreamError
@@ -74,7 +74,7 @@ class Reader(PayloadReader[TaskEvent]):
         super().__init__(max_event_bytes)
         self._task = TaskProgress()
         self._version = version
-        self._ended = False
+        self._end = EndWatch()
 
     @property
     def task(self) -> TaskProgress:
@@ -102,10 +102,9 @@ class Reader(PayloadReader[TaskEvent]):
             upgrade(key, fields, self._spelling(key, fields) if result is response else Spelling.V1)
         event = msgspec.convert(fields, _TYPES[key])
         self._began = True
-        if isinstance(event, StatusUpdate | Task):
-            self._ended = final or ends_turn(event.status.state)
-        elif isinstance(event, Message) and event.from_agent:
-            self._ended = True
+        self._end.see(key, fields)
+        if final:  # 0.3's own mark of a stream's last event
+            self._end.reached = True
         self._task._apply(event)
         events.append(event)
 
@@ -121,4 +120,4 @@ class Reader(PayloadReader[TaskEvent]):
         events.append(error)
 
     def _conclude(self, events: list[TaskEvent], cut: bool) -> bool:
-        return self._ended and not cut
+        return self._end.reached and not cut

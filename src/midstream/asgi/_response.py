@@ -30,7 +30,13 @@ def first_start(reply: Reply, app_headers: Headers, location: bytes) -> Message:
     replaced = _BODY_HEADERS | {name for name, _ in start["headers"]}
     start["headers"] += [
         *((name, value) for name, value in app_headers if name not in replaced),
+        *location_headers(location),
+    ]
+    return start
+
+
+def location_headers(location: bytes) -> Headers:
+    return [
         (b"midstream-location", location),
         (b"access-control-expose-headers", b"Midstream-Location, Midstream-Heartbeat"),
     ]
-    return start

@@ -1,0 +1,31 @@
+"""Where an A2A stream may end."""
+
+from midstream.a2a._types import ends_turn, is_terminal
+from midstream.a2a._versions import Json
+
+
+def state_of(event: Json) -> str:
+    """The state in a task or a status update; empty in any other event."""
+    status = event.get("status")
+    return str(status.get("state")) if isinstance(status, dict) else ""
+
+
+class EndWatch:
+    """`reached` says whether the events so far would make a whole stream."""
+
+    def __init__(self) -> None:
+        self.reached = False
+        self._only_a_snapshot = False
+
+    def see(self, key: str, event: Json) -> None:
+        """Take the next event, as `unwrap` gives it."""
+        if key == "artifactUpdate":
+            # A later turn may open with the task as the last one left it, and then set to work.
+            self.reached = self.reached and not self._only_a_snapshot
+        elif key == "message":
+            if str(event.get("role")).lower() not in ("user", "role_user"):
+                self.reached, self._only_a_snapshot = True, False
+        else:
+            state = state_of(event)
+            self.reached = ends_turn(state)
+            self._only_a_snapshot = key == "task" and not is_terminal(state)

@@ -1,0 +1,113 @@
+"""The agent's answer to a streaming call, on its way into the log."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from midstream.a2a._ending import EndWatch
+from midstream.a2a._formatting import frame
+from midstream.a2a._versions import Json, unwrap
+from midstream.asgi._agent._envelope import load_object
+from midstream.asgi._capture import Capture
+from midstream.errors import EventTooLarge
+from midstream.hub._appender import Appender
+from midstream.hub._endings import failure
+from midstream.hub._ids import label
+from midstream.sse._encoding import encode_json
+from midstream.sse._fields import parse_frame
+
+logger = logging.getLogger("midstream.asgi")
+
+STOPPED_EARLY = failure("The agent's stream stopped before its task finished or asked for input.")
+
+_FITS_EVENT_ID = re.compile(r"[^\r\n\0\ud800-\udfff]+")
+
+# Takes a task's id and context id, and gives the seq of the turn's first event if it is indexed.
+Numbering = Callable[[str, object], Awaitable[int | None]]
+
+
+class TaskCapture(Capture):
+    """Gives events their task's ids, and fails a stream that stops in the middle of the task.
+
+    Only the first event can say which task it is, so that one waits for `numbering`.
+    """
+
+    def __init__(
+        self, appender: Appender, max_event_bytes: int, numbering: Numbering | None
+    ) -> None:
+        super().__init__(appender, max_event_bytes, replace_ids=True)
+        self._numbering = numbering
+        self._waiting: list[bytes] = []
+        self._name = appender.feed.stream_id
+        self._base = 0
+        self._end = EndWatch()
+
+    @property
+    def seen_to_end(self) -> bool:
+        return self._end.reached
+
+    async def push(self, chunk: bytes) -> None:
+        try:
+            await super().push(chunk)
+        except EventTooLarge:
+            await self._flush()
+            raise
+
+    def finish(self) -> None:
+        super().finish()
+        self._log_waiting()
+        if not self._end.reached and self._appender.accepting:
+            logger.error("Stream %s failed. %s", self._label, STOPPED_EARLY.message)
+            self._appender.end(STOPPED_EARLY)
+
+    @property
+    def _label(self) -> str:
+        return label(self._appender.feed.stream_id)
+
+    def _keep(self, event: bytes) -> bool:
+        if self._numbering is not None:
+            self._waiting.append(event)
+            return True
+        fields = parse_frame(event)
+        data = fields.data or b""
+        head = b"" if fields.event is None else b"event: %b\n" % fields.event
+        if fields.retry is not None:
+            head += b"retry: %d\n" % fields.retry
+        if fields.event == b"error":
+            self._end.reached = True
+        if (payload := load_object(data)) is not None:
+            self._follow(payload)
+            data = encode_json(msgspec.Raw(data))
+        event_id = f"{self._name}:{self._base + self._appender.next_seq}"
+        return self._appender.add(head + frame(data, event_id))
+
+    async def _flush(self) -> None:
+        if self._numbering is None or not self._waiting:
+            await super()._flush()
+            return
+        task = _task_of(load_object(parse_frame(self._waiting[0]).data or b"") or {})
+        if task and (base := await self._numbering(*task)) is not None:
+            self._name, self._base = task[0], base
+        self._log_waiting()
+
+    def _log_waiting(self) -> None:
+        self._numbering = None
+        while self._waiting and self._appender.accepting:
+            self._keep(self._waiting.pop(0))
+
+    def _follow(self, payload: Json) -> None:
+        if payload.get("error") is not None:
+            self._end.reached = True
+        elif event := unwrap(payload.get("result", payload)):
+            self._end.see(*event)
+
+
+def _task_of(payload: Json) -> tuple[str, object] | None:
+    """The id and context id of the task that an event is about."""
+    key, fields = unwrap(payload.get("result", payload)) or ("message", {})
+    task_id = fields.get("id" if key == "task" else "taskId")
+    if key == "message" or not isinstance(task_id, str) or not _FITS_EVENT_ID.fullmatch(task_id):
+        return None
+    return task_id, fields.get("contextId")
