@@ -1,0 +1,1 @@
+"""Servers under load, for the serving and relay suites. Linux only."""
