@@ -1,6 +1,6 @@
 import pytest
 
-from midstream import StreamTruncated, llm
+from midstream import StreamFailed, StreamTruncated, llm
 from tests.llm.streams import (
     DONE,
     block_delta,
@@ -121,6 +121,12 @@ def test_blocks_that_the_provider_withdraws():
 def test_stop_reasons(sent, reason):
     metadata = read_whole(message_start(), *message_ending(sent)).message.metadata
     assert (metadata.stop_reason, metadata.provider_stop_reason) == (reason, sent)
+
+
+def test_an_error_inside_message_delta_fails_the_stream():
+    delta, stop = message_ending("error")
+    outcome = read(message_start(), delta | {"error": {"message": "it broke"}}, stop)
+    assert (type(outcome.error), outcome.message.error) == (StreamFailed, "it broke")
 
 
 def test_only_message_stop_ends_the_stream():

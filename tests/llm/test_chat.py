@@ -202,6 +202,10 @@ def test_stop_reasons(finish, reason, ending):
     assert last == ending(llm.InferenceMetadata("c1", "m", llm.StopReason(reason), finish))
 
 
+def test_null_spelled_as_a_string_is_no_finish_reason():
+    assert type(read(chat("null", content="a")).error) is StreamTruncated
+
+
 def test_an_error_inside_a_choice_fails_the_stream():
     failing = {"choices": [{"delta": {"content": "b"}, "error": {"message": "overloaded"}}]}
     outcome = read(chat(content="a"), failing, DONE)

@@ -66,6 +66,11 @@ def test_streamed_arguments_are_put_together():
     ]
 
 
+def test_a_call_that_a_limit_cut_off_is_not_done():
+    outcome = read_whole(OPEN, piece("$.s", stringValue="ab"), gemini(finish="MAX_TOKENS"))
+    assert outcome.message.tool_calls == [llm.ToolCall("", "f", '{"s":"ab"}', done=False)]
+
+
 def test_streamed_arguments_can_be_read_before_they_are_whole():
     [call] = read(OPEN, piece("$.s", stringValue="ab", willContinue=True)).message.tool_calls
     assert (call.partial_arguments(), call.done) == ({"s": "ab"}, False)

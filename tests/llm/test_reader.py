@@ -42,9 +42,19 @@ def test_an_unknown_dialect_is_refused():
         lambda data: data.replace(b"data: ", b"data:"),
         lambda data: data.replace(b"\n\n", b"  \n\n\n\n"),
         lambda data: data.replace(b", ", b",\ndata: "),
+        lambda data: data + b"  \n",
         bytes.rstrip,
     ],
-    ids=["BOM", "CRLF", "CR", "no space", "blank lines", "several lines", "no last newline"],
+    ids=[
+        "BOM",
+        "CRLF",
+        "CR",
+        "no space",
+        "blank lines",
+        "several lines",
+        "last spaces",
+        "no last newline",
+    ],
 )
 def test_ordinary_variants_give_the_same_message(dialect, vary):
     data = body(*answer(dialect, "a", "b"))

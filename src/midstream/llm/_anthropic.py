@@ -23,7 +23,7 @@ from midstream.llm._values import (
     holds_more,
     mend,
 )
-from midstream.sse._payloads import load_json
+from midstream.sse._payloads import error_message, load_json
 
 
 class _Delta(Struct, gc=False):
@@ -62,6 +62,7 @@ class Anthropic(Dialect):
         "tool_use": StopReason.TOOL_USE,
         "refusal": StopReason.CONTENT_FILTER,
         "schema_enforcement_failed": StopReason.ERROR,
+        "error": StopReason.ERROR,
         "server_timeout": StopReason.ERROR,
     }
     counts = (
@@ -137,7 +138,9 @@ class Anthropic(Dialect):
             self.first.stop = as_label(delta.get("stop_reason")) or self.first.stop
             self.add_usage(event.get("usage"))
             unmodelled = holds_more(event, _EVENT_MEMBERS) or holds_more(delta, _DELTA_MEMBERS)
-        if unmodelled:
+        if event.get("error"):
+            self.fail(error_message(payload), events)
+        elif unmodelled:
             events.append(other_event(payload, kind))
         if kind == "message_stop":
             self.end(events)

@@ -181,7 +181,8 @@ class Chat(Dialect):
             choice.text.add(as_text(entry.get("text")), events)
         elif delta := expect_object(entry["delta"]):
             self._read_delta(delta, choice, events)
-        choice.stop = as_label(entry.get("finish_reason")) or choice.stop
+        if (reason := as_label(entry.get("finish_reason"))) not in ("", "null"):
+            choice.stop = reason
         if "usage" in entry:
             self.add_usage(entry["usage"])
         # Some servers send the whole message at the end, as well as deltas or in their place.
@@ -269,6 +270,6 @@ def _choice_holds_more(entry: Json) -> bool:
 
 def _find_choice_error(entries: list[Json]) -> str | None:
     for entry in entries:
-        if entry.get("error") or entry.get("finish_reason") == "error":
+        if entry.get("error") or as_label(entry.get("finish_reason")).lower() == "error":
             return find_message(entry.get("error")) or "the provider ended the answer with an error"
     return None

@@ -182,16 +182,18 @@ class Gemini(Dialect):
             if not (pieces or goes_on):
                 self._close_streaming(choice, events)
 
-    def _close_streaming(self, choice: Choice, events: Events) -> None:
+    def _close_streaming(self, choice: Choice, events: Events, whole: bool = True) -> None:
         """Pieces may come in any order, so the JSON text only exists once all have come."""
         if choice in self._streaming:
             call, arguments = self._streaming.pop(choice)
             call.arguments.add(str(arguments), events)
-            call.close(events)
+            if whole:
+                call.close(events)
 
     def close_calls(self, events: Events) -> None:
+        # A call that a limit cut off still has valid JSON here, so only `done` can show it.
         for choice in list(self._streaming):
-            self._close_streaming(choice, events)
+            self._close_streaming(choice, events, self.stop_reason(choice) is StopReason.TOOL_USE)
 
     def stop_reason(self, choice: Choice) -> StopReason | None:
         if self._blocked and self.error is None:

@@ -290,7 +290,8 @@ class PayloadReader(ABC, Generic[EventT]):
         report = fields.data if fields.event == b"error" else fields.error
         if report:
             return _is_whole(report) or not report.lstrip().startswith(b"{")
-        return _is_error_body(frame) or all(line[:1] in b":" for line in frame.split(b"\n"))
+        only_comments = all(line.strip()[:1] in (b"", b":") for line in frame.split(b"\n"))
+        return only_comments or _is_error_body(frame)
 
     def _keep_opening(self, frame: bytes) -> None:
         if len(self._opening) <= _QUOTED_BYTES:
