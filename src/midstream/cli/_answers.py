@@ -9,16 +9,10 @@ import msgspec
 from midstream import a2a, llm
 from midstream.cli._screen import Kind, Screen
 from midstream.errors import MidstreamError, StreamFailed
+from midstream.llm._events import CONTENT_EVENTS
 from midstream.sse._payloads import PayloadReader
 
 EventT = TypeVar("EventT")
-_DELTAS = (
-    llm.OutputTextDelta,
-    llm.ReasoningDelta,
-    llm.RefusalDelta,
-    llm.FunctionCallStarted,
-    llm.FunctionCallArgumentsDelta,
-)
 
 
 class Answer(ABC, Generic[EventT]):
@@ -89,7 +83,7 @@ class ModelAnswer(Answer[llm.ResponsesEvent]):
         return self._reader.dialect is not None
 
     def _is_content(self, event: llm.ResponsesEvent) -> bool:
-        return isinstance(event, _DELTAS)
+        return isinstance(event, CONTENT_EVENTS)
 
     def _show(self, event: llm.ResponsesEvent, screen: Screen) -> None:
         match event:

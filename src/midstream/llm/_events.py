@@ -109,3 +109,12 @@ ResponsesEvent: TypeAlias = (
     | OtherResponseEvent
 )
 Events: TypeAlias = list[ResponsesEvent]
+
+# The first of these is an answer's first token.
+CONTENT_EVENTS = (
+    OutputTextDelta,
+    ReasoningDelta,
+    RefusalDelta,
+    FunctionCallStarted,
+    FunctionCallArgumentsDelta,
+)
