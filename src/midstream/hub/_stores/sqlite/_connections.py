@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from msgspec import json
+from msgspec import DecodeError, json
 
 from midstream.hub._limits import Limits
 from midstream.hub._stores.sqlite import _file
-from midstream.hub._stores.sqlite._file import as_json, explain, is_busy, scalar
+from midstream.hub._stores.sqlite._file import as_json, explain, is_busy
 from midstream.hub._stores.sqlite._snapshot import Snapshot, clock
 from midstream.hub._stores.sqlite._transaction import Transaction
 from midstream.hub._stores.sqlite._worker import Job, Worker
@@ -28,13 +28,17 @@ class Writer(Worker[Transaction]):
         super().__init__(path, "midstream-sqlite-writer")
         self._limits = limits
         self._author = author
+        self._prepared = False
 
     def connect(self) -> sqlite3.Connection:
+        if not self._prepared:
+            self.path = _file.prepare(self.path)
+            self._prepared = True
         return _file.open_for_writing(self.path)
 
-    def serve(self, jobs: list[Job]) -> None:
+    def serve(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         try:
-            while not self._commit(jobs):
+            while not self._commit(db, jobs):
                 pass
         except Exception as error:
             if is_busy(error):
@@ -43,26 +47,26 @@ class Writer(Worker[Transaction]):
                 jobs[0].error, jobs[0].served = explain(error, self.path), True
                 return
             for job in jobs:  # alone, each fails only for a reason of its own
-                self.serve([job])
+                self.serve(db, [job])
 
-    def _commit(self, jobs: list[Job]) -> bool:
-        self.db.execute("BEGIN IMMEDIATE")
+    def _commit(self, db: sqlite3.Connection, jobs: list[Job]) -> bool:
+        db.execute("BEGIN IMMEDIATE")
         try:
-            transaction = Transaction(self.db, self._limits)
+            transaction = Transaction(db, self.path, self._limits)
             for job in jobs:
                 job.result = job.run(transaction)
             if transaction.written or transaction.stopped:
                 changed = as_json(transaction.written), as_json(transaction.stopped)
-                self.db.execute(
+                db.execute(
                     "INSERT INTO changes (author, at, written, stopped) VALUES (?, ?, ?, ?)",
                     (self._author, transaction.now, *changed),
                 )
             if clock() >= transaction.valid_until:  # the process was paused since it checked
                 return False
-            self.db.execute("COMMIT")
+            db.execute("COMMIT")
         finally:
-            if self.db.in_transaction:
-                self.db.execute("ROLLBACK")
+            if db.in_transaction:
+                db.execute("ROLLBACK")
         for job in jobs:
             job.served = True
         return True
@@ -83,25 +87,23 @@ class Reader(Worker[Snapshot]):
     def connect(self) -> sqlite3.Connection:
         return _file.open_for_reading(self.path)
 
-    def serve(self, jobs: list[Job]) -> None:
-        self.db.execute("BEGIN")
+    def serve(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
+        db.execute("BEGIN")
         try:
-            snapshot = Snapshot(self.db)
+            snapshot = Snapshot(db)
             for job in jobs:
                 self.run_alone(job, snapshot)
         finally:
-            if self.db.in_transaction:
-                self.db.execute("ROLLBACK")
-
-    def skip_changes(self, snapshot: Snapshot) -> None:
-        self._seen = scalar(snapshot.db, "SELECT max(number) FROM changes") or 0
+            if db.in_transaction:
+                db.execute("ROLLBACK")
 
     def tick(self) -> float:
         now = time.monotonic()
         if now >= self._polled_at + self._interval(now):
             self._polled_at = now
-            with suppress(sqlite3.Error):  # the hub's own calls will report it
-                self._poll()
+            # The hub's own calls will report what is wrong.
+            with suppress(sqlite3.Error, DecodeError), self.handle as db:
+                self._poll(db)
         return max(0.0, self._polled_at + self._interval(now) - time.monotonic())
 
     def _interval(self, now: float) -> float:
@@ -109,7 +111,7 @@ class Reader(Worker[Snapshot]):
             return _POLL_IDLE
         return _POLL_LIVELY if now < self._lively_until else _POLL_WATCHING
 
-    def _poll(self) -> None:
+    def _poll(self, db: sqlite3.Connection) -> None:
         sql = """
             SELECT max(number),
                 group_concat(written) FILTER (WHERE author != ?1 AND ?3),
@@ -117,7 +119,7 @@ class Reader(Worker[Snapshot]):
             FROM changes WHERE number > ?2
         """
         parameters = self._author, self._seen, bool(self.watched)
-        [(last, written, stopped)] = self.db.execute(sql, parameters)
+        [(last, written, stopped)] = db.execute(sql, parameters)
         if last is None:
             return
         self._seen = last

@@ -1,6 +1,7 @@
 """The file: its format, and opening it without harm to one that is not ours."""
 
 import os
+import shutil
 import sqlite3
 import threading
 from contextlib import closing, suppress
@@ -21,6 +22,9 @@ WAL_BYTES = 16 * MIB  # a larger write-ahead log is cut back
 _OLDEST_SQLITE = (3, 33)  # for UPDATE FROM
 # Checking every page of a larger file would delay each start by seconds.
 _CHECKED_BYTES = 128 * MIB
+# Deleting takes room too. A store that had filled its disk could never give any of it back.
+_RESERVE_BYTES = 32 * MIB
+_RESERVE_SHARE = 1 / 8  # of a small disk
 # SQLite's own waits grow to 100 ms, in which a busy neighbour takes the lock again and again.
 # So it waits only briefly, and the callers try again.
 _BUSY_SECONDS = 0.003
@@ -77,8 +81,8 @@ CREATE TABLE changes (  -- the last few seconds' commits, for other connections 
 _creating = threading.Lock()
 
 
-def open_for_writing(path: str) -> sqlite3.Connection:
-    """Connect to the store at `path`, and make it if the file is absent or empty."""
+def prepare(path: str) -> str:
+    """Check the store, or make it if the file is absent or empty, and return its real path."""
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         raise InvalidStore(f"the store needs SQLite 3.33 or later, not {sqlite3.sqlite_version}")
     try:
@@ -91,6 +95,10 @@ def open_for_writing(path: str) -> sqlite3.Connection:
             _initialize(path)
     except (FileNotFoundError, NotADirectoryError):
         raise InvalidStore(f"the directory of {path} does not exist") from None
+    return path
+
+
+def open_for_writing(path: str) -> sqlite3.Connection:
     return _connect(
         path,
         "journal_mode = WAL",
@@ -122,22 +130,43 @@ def size_of(path: str) -> int:
         return 0
 
 
+def has_room(path: str, size: int = 0, *, margin: int = 1) -> bool:
+    """Whether the disk can take `size` more bytes and keep its reserve, `margin` times over."""
+    total, _, free = shutil.disk_usage(os.path.dirname(path))
+    # Some file systems report no size at all.
+    return not total or free - size >= margin * min(_RESERVE_BYTES, total * _RESERVE_SHARE)
+
+
+def full(path: str) -> StoreFull:
+    return StoreFull(f"the disk of the SQLite store {path} is full")
+
+
 def is_busy(error: Exception) -> bool:
     return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 
 
 def explain(error: Exception, path: str) -> Exception:
     """The error that a caller gets for a failure of SQLite or of the file system."""
-    if isinstance(error, DecodeError) or _code(error) == sqlite3.SQLITE_CORRUPT:
+    if _is_damage(error):
         return StoreUnavailable(f"the SQLite store {path} is corrupt")
     if not isinstance(error, sqlite3.Error | OSError):
         return error
     if _code(error) == sqlite3.SQLITE_FULL:
-        return StoreFull(f"the disk of the SQLite store {path} is full")
+        return full(path)
     if is_busy(error):
         return StoreUnavailable(f"the SQLite store {path} is locked by another connection")
     reason = error.strerror if isinstance(error, OSError) else error
     return StoreUnavailable(f"the SQLite store {path} cannot be used: {reason}")
+
+
+def _is_damage(error: Exception) -> bool:
+    """The text of these errors may quote the damaged data, so it is never passed on."""
+    if isinstance(error, sqlite3.OperationalError) and not _code(error):  # text that is not UTF-8
+        return True
+    return (
+        isinstance(error, DecodeError | UnicodeDecodeError)
+        or _code(error) == sqlite3.SQLITE_CORRUPT
+    )
 
 
 def _code(error: Exception) -> int:
@@ -146,7 +175,9 @@ def _code(error: Exception) -> int:
 
 def _connect(path: str, *pragmas: str, mode: str = "rw") -> sqlite3.Connection:
     uri = f"{Path(path).as_uri()}?mode={mode}"
-    db = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)
+    db = sqlite3.connect(
+        uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
     try:
         for pragma in pragmas:
             scalar(db, f"PRAGMA {pragma}")
@@ -174,12 +205,12 @@ def _inspect(path: str) -> bool:
             if _expected_objects() - _objects(db):
                 raise InvalidStore(f"the SQLite store {path} is corrupt: tables are missing")
             return False
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:
         if _code(error) == sqlite3.SQLITE_NOTADB:
             raise InvalidStore(f"{path} is not a SQLite database") from None
-        if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
-            raise InvalidStore(f"the SQLite store {path} is corrupt: {error}") from None
-        if error.sqlite_errorcode == sqlite3.SQLITE_READONLY_ROLLBACK:
+        if _is_damage(error) or _code(error) == sqlite3.SQLITE_ERROR:
+            raise InvalidStore(f"the SQLite store {path} is corrupt") from None
+        if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_READONLY_ROLLBACK:
             raise InvalidStore(f"{path} is another program's database") from None
         raise
 

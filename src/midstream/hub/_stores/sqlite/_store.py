@@ -19,7 +19,6 @@ class SqliteStore:
 
     def __init__(self, path: str, limits: Limits) -> None:
         author = secrets.randbits(63)  # tells this store's commits from others'
-        self._path = path
         self._writer = Writer(path, limits, author)
         self._reader = Reader(path, author, self._report)
         self._segments = Segments()  # used on the reader's thread
@@ -28,7 +27,6 @@ class SqliteStore:
         self._on_change = on_change
         await self._writer.start()
         await self._reader.start()
-        await self._reader.call(self._reader.skip_changes)
 
     async def close(self) -> None:
         try:
@@ -69,13 +67,16 @@ class SqliteStore:
         return await self._reader.call(lambda snapshot: snapshot.newest(limit))
 
     async def sweep(self) -> None:
+        path = self._writer.path
         deadline = time.monotonic() + _SWEEP_SECONDS
         due = await self._reader.call(_sweep.is_due)
-        while due and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if await self._writer.call_bare(lambda db: _sweep.shrink_file(db, path)):
+                continue
+            if not due:
+                break
             due = await self._writer.call(_sweep.expire)
-        while await self._writer.call_bare(_sweep.shrink_file) and time.monotonic() < deadline:
-            pass
-        await self._writer.call_bare(lambda db: _sweep.shrink_log(db, self._path))
+        await self._writer.call_bare(lambda db: _sweep.shrink_log(db, path))
 
     def _report(self, stream_ids: set[str]) -> None:
         for stream_id in stream_ids:

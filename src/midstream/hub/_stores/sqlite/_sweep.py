@@ -1,12 +1,11 @@
 """Giving space back, in steps short enough that appends hardly wait for them."""
 
-import os
 import sqlite3
 
 from msgspec import json
 
 from midstream.hub._limits import MIB
-from midstream.hub._stores.sqlite._file import PAGE_BYTES, WAL_BYTES, scalar, size_of
+from midstream.hub._stores.sqlite._file import PAGE_BYTES, WAL_BYTES, has_room, scalar, size_of
 from midstream.hub._stores.sqlite._segments import pack_journal
 from midstream.hub._stores.sqlite._snapshot import SECOND, Snapshot, clock
 from midstream.hub._stores.sqlite._transaction import Transaction
@@ -15,8 +14,10 @@ _STEP_STREAMS = 200
 _STEP_PACKS = 500
 _STEP_BYTES = 2 * MIB
 _STEP_TIME = SECOND // 200
-# New events reuse free pages. Moving pages to shrink the file pays only past this share of it.
+# New events reuse free pages, so some may stay. But SQLite searches all of them for each page that
+# it gives back, so they must not become very many.
 _FREE_SHARE = 1 / 8
+_FREE_PAGES = 32 * MIB // PAGE_BYTES
 _CHANGES_KEPT = 3 * SECOND
 _QUIET_AFTER = SECOND
 
@@ -55,9 +56,10 @@ def expire(transaction: Transaction) -> bool:
     return True
 
 
-def shrink_file(db: sqlite3.Connection) -> bool:
+def shrink_file(db: sqlite3.Connection, path: str) -> bool:
     """Give some free pages back if there are many, and say whether it did."""
-    if scalar(db, "PRAGMA freelist_count") <= scalar(db, "PRAGMA page_count") * _FREE_SHARE:
+    allowed = min(scalar(db, "PRAGMA page_count") * _FREE_SHARE, _FREE_PAGES)
+    if scalar(db, "PRAGMA freelist_count") <= (allowed if has_room(path, margin=2) else 0):
         return False
     # `execute` would stop after the first page.
     db.executescript(f"PRAGMA incremental_vacuum({_STEP_BYTES // PAGE_BYTES})")
@@ -71,15 +73,13 @@ def shrink_log(db: sqlite3.Connection, path: str) -> None:
     """
     last_change = scalar(db, "SELECT at FROM changes ORDER BY number DESC LIMIT 1") or 0
     in_use = 0 <= clock() - last_change < _QUIET_AFTER
-    if size_of(f"{os.path.realpath(path)}-wal") > (WAL_BYTES if in_use else 0):
+    if size_of(f"{path}-wal") > (WAL_BYTES if in_use else 0):
         scalar(db, "PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _collect_garbage(db: sqlite3.Connection) -> None:
     began = clock()
     while (key := scalar(db, "SELECT min(stream) FROM garbage")) is not None:
-        if not 0 <= clock() - began < _STEP_TIME:
-            break
         oldest = "FROM packs WHERE stream = ?1 ORDER BY next LIMIT"
         db.execute(
             f"""
@@ -93,3 +93,5 @@ def _collect_garbage(db: sqlite3.Connection) -> None:
         db.execute(
             f"DELETE FROM garbage WHERE stream = ?1 AND NOT EXISTS (SELECT 1 {oldest} 1)", (key,)
         )
+        if not 0 <= clock() - began < _STEP_TIME:
+            break

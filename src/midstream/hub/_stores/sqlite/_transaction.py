@@ -8,7 +8,7 @@ from msgspec import json
 from midstream.hub._limits import Limits
 from midstream.hub._store import Record, Write
 from midstream.hub._stores.sqlite import _segments
-from midstream.hub._stores.sqlite._file import as_json, scalar
+from midstream.hub._stores.sqlite._file import as_json, full, has_room, scalar
 from midstream.hub._stores.sqlite._snapshot import LISTED, SECOND, Snapshot
 
 _LONGEST = 1 << 61  # a span of time, so that sums of them fit an integer column
@@ -21,8 +21,9 @@ _decode_running = json.Decoder(dict[str, _Running]).decode
 class Transaction(Snapshot):
     """Begins once the write lock is held, so that time spent waiting counts against leases."""
 
-    def __init__(self, db: sqlite3.Connection, limits: Limits) -> None:
+    def __init__(self, db: sqlite3.Connection, path: str, limits: Limits) -> None:
         super().__init__(db)
+        self._path = path
         self._max_stream_bytes = limits.max_stream_bytes
         self._retention = int(min(limits.retention * SECOND, _LONGEST))
         lease_until = self.now + int(min(limits.lease * SECOND, _LONGEST))
@@ -34,6 +35,7 @@ class Transaction(Snapshot):
     def create(self, stream_id: str, token: str, meta: str, reopen: bool) -> Record:
         record = self.records([stream_id]).get(stream_id)
         if record is None:
+            self._need_room(len(meta))
             insert = """
                 INSERT INTO streams (id, token, meta, created_at, lease_until, expires_at)
                 VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING
@@ -90,6 +92,7 @@ class Transaction(Snapshot):
                 self.written.append(write.stream_id)
         self._renew(renewed)
         if batch:
+            self._need_room(added)
             _segments.append(self.db, batch, added)
         for key, seq, size in oversized:
             _segments.trim(self.db, key, size - self._max_stream_bytes, seq)
@@ -120,6 +123,10 @@ class Transaction(Snapshot):
             f"DELETE FROM streams WHERE key IN ({keys})",
         ):
             self.db.execute(sql, (as_json(stream_ids),))
+
+    def _need_room(self, size: int) -> None:
+        if not has_room(self._path, 2 * size):  # in the write-ahead log, then in the file
+            raise full(self._path)
 
     def _running(self, stream_ids: Sequence[str]) -> dict[str, _Running]:
         sql = f"""
