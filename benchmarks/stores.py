@@ -1,0 +1,153 @@
+"""The shared stores through `Hub`: committed events a second, latency, and the cost of a resume.
+
+Rates and latencies are wall-clock figures, since they include waiting for the disk and for Redis.
+They need a quiet machine. CPU figures are the hub's process alone, without the Redis server.
+"""
+
+import asyncio
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import aclosing
+
+import uvloop
+
+from benchmarks.harness import Options, Row
+from midstream.hub import Hub
+from tests.support.redis import RedisServer
+
+STREAMS = 200
+RATE = 50  # events a second in each paced stream
+FILLER = "the river runs to the sea, é海 " * 6  # makes an event as large as a model's
+THROUGHPUT_GOALS = {"SQLite": 100_000, "Redis": 50_000}
+
+
+def run(options: Options) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as directory, RedisServer(directory) as redis:
+        yield from measure(options, "SQLite", f"sqlite:///{directory}/streams.db")
+        yield from measure(options, "Redis", redis.url)
+
+
+def measure(options: Options, store: str, url: str) -> Iterator[Row]:
+    def cost(case: str, value: float, unit: str, goal: float | None = None) -> Row:
+        return Row(store, case, value, unit, goal=goal, lower_is_better=True)
+
+    rate = max(uvloop.run(throughput(url, options.size(1500))) for _ in range(3))
+    yield Row(
+        store, f"committed, {STREAMS} streams", rate, "events/s", goal=THROUGHPUT_GOALS[store]
+    )
+
+    count = options.size(10 * RATE)
+    paced = f"{STREAMS * RATE:,} events/s"
+    started = time.process_time()
+    delays = uvloop.run(latency(url, STREAMS, count, elsewhere=False))
+    cpu = (time.process_time() - started) / len(delays)
+    yield cost(f"{paced}, written and read", cpu * 1e6, "µs CPU/event")
+    yield cost(f"{paced}, p99, same process", p99(delays) * 1000, "ms", 25)
+    delays = uvloop.run(latency(url, STREAMS, count, elsewhere=True))
+    yield cost(f"{paced}, p99, another process", p99(delays) * 1000, "ms", 50)
+
+    for place, elsewhere in (("same", False), ("another", True)):
+        delays = uvloop.run(latency(url, 1, 2 * RATE, elsewhere=elsewhere))
+        yield cost(f"lone token, median, {place} process", statistics.median(delays) * 1000, "ms")
+
+    long = options.size(1_000_000)
+    ours, theirs = uvloop.run(resume_times(url, [long, 1000]))
+    case = f"resume near the end of {long:,}"
+    yield Row(store, case, ours * 1000, "ms", "of 1,000", theirs * 1000, 0.8, lower_is_better=True)
+
+
+def p99(values: list[float]) -> float:
+    return statistics.quantiles(values, n=100)[-1]
+
+
+async def throughput(url: str, count: int) -> float:
+    """Events a second, from the first stream's start until the last one's end is committed."""
+
+    async def write() -> str:
+        async with hub.writer() as writer:
+            for _ in range(count):
+                await writer.send(FILLER)
+                await asyncio.sleep(0)
+        return writer.stream_id
+
+    async with Hub(url) as hub:
+        started = time.perf_counter()
+        stream_ids = await asyncio.gather(*(write() for _ in range(STREAMS)))
+        seconds = time.perf_counter() - started
+        for stream_id in stream_ids:
+            status = await hub.status(stream_id)
+            assert (status.state, status.events) == ("completed", count)
+            await hub.delete(stream_id)
+    return STREAMS * count / seconds
+
+
+async def latency(url: str, streams: int, count: int, *, elsewhere: bool) -> list[float]:
+    """Each event's seconds from its source to a reader, in this process or in another."""
+    loop = asyncio.get_running_loop()
+    begin: asyncio.Future[float] = loop.create_future()
+
+    async def source(offset: float) -> AsyncIterator[str]:
+        first = await begin + offset
+        for number in range(count):
+            await asyncio.sleep(first + number / RATE - time.monotonic())
+            yield f"{time.monotonic()} {FILLER}"
+
+    async with Hub(url) as hub:
+        ids = [await hub.start(source(index / streams / RATE)) for index in range(streams)]
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            if elsewhere:
+                reading = loop.run_in_executor(pool, read_elsewhere, url, ids)
+            else:
+                reading = asyncio.ensure_future(read_delays(hub, ids))
+            for stream_id in ids:
+                while not (reading.done() or (await hub.status(stream_id)).readers):
+                    await asyncio.sleep(0.05)
+            begin.set_result(time.monotonic())
+            delays = await reading
+    assert len(delays) == streams * count
+    return delays
+
+
+async def read_delays(hub: Hub, stream_ids: list[str]) -> list[float]:
+    delays = []
+
+    async def read(stream_id: str) -> None:
+        async for event in hub.events(stream_id):
+            delays.append(time.monotonic() - float(event.data.partition(" ")[0]))
+
+    await asyncio.gather(*map(read, stream_ids))
+    return delays
+
+
+def read_elsewhere(url: str, stream_ids: list[str]) -> list[float]:
+    async def main() -> list[float]:
+        async with Hub(url) as hub:
+            return await read_delays(hub, stream_ids)
+
+    return uvloop.run(main())
+
+
+async def resume_times(url: str, lengths: list[int]) -> list[float]:
+    """For streams of these lengths, the median seconds to get the last ten events."""
+    async with Hub(url) as hub:
+        streams = {}
+        for length in lengths:
+            async with hub.writer() as writer:
+                for number in range(length):
+                    await writer.send(f"token {number}")
+                    if number % 100 == 99:  # so that both streams end in commits of one size
+                        await writer.flush()
+            streams[writer.stream_id] = length
+        times: dict[str, list[float]] = {stream_id: [] for stream_id in streams}
+        for _ in range(200):
+            for stream_id, length in streams.items():
+                started = time.perf_counter()
+                async with aclosing(hub.events(stream_id, after=length - 11)) as events:
+                    data = [event.data async for event in events]
+                times[stream_id].append(time.perf_counter() - started)
+                assert data == [f"token {number}" for number in range(length - 10, length)]
+    return [statistics.median(seconds) for seconds in times.values()]

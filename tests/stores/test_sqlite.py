@@ -1,0 +1,249 @@
+"""How the SQLite store commits, waits, and gives space back."""
+
+import asyncio
+import shutil
+import threading
+import time
+
+import pytest
+
+from midstream.errors import StoreFull, StoreUnavailable
+from midstream.hub import Hub
+from midstream.hub._endings import COMPLETED, WRITER_LOST
+from midstream.hub._limits import KIB, MIB
+from midstream.hub._store import Write
+from midstream.hub._stores.sqlite import _connections, _sweep, _worker
+from midstream.hub._stores.sqlite._transaction import Transaction
+from tests.stores.connections import (
+    TOKEN,
+    Connections,
+    appending,
+    fill,
+    forcing,
+    locked,
+    record_of,
+    segment,
+    segments_of,
+)
+from tests.support.waiting import eventually, wait_until
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "streams.db"
+
+
+@pytest.fixture
+def url(path):
+    return f"sqlite:///{path}"
+
+
+@pytest.fixture
+async def store(url):
+    async with Connections(url) as connections:
+        yield await connections.open()
+
+
+def disk_use(path):
+    return sum(file.stat().st_size for file in path.parent.iterdir())
+
+
+async def statements_of(worker):
+    """A list that receives each statement that the worker's connection runs from now on."""
+    statements = []
+    await worker.call_bare(lambda db: db.set_trace_callback(statements.append))
+    return statements
+
+
+async def test_calls_that_wait_together_share_a_commit(store, path):
+    await fill(store, "s")
+    statements = await statements_of(store._writer)
+    with locked(path):
+        calls = [store.create(f"new{number}", TOKEN, "", False) for number in range(50)]
+        calls += [store.put_notes("me", {"s": "text"}), store.write([appending("s", segment(0))])]
+        done = asyncio.gather(*calls)
+        await asyncio.sleep(0)
+    await done
+    assert statements.count("COMMIT") <= 2
+    assert len(await store.newest(100)) == 51
+
+
+async def test_a_call_that_fails_spoils_no_other_in_its_commit(store, path):
+    with locked(path):
+        calls = [store.create(id_, TOKEN, meta, False) for id_, meta in ["a.", "b\ud800", "c."]]
+        done = asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.sleep(0)
+    assert [isinstance(result, Exception) for result in await done] == [False, True, False]
+    assert await store.newest(5) == ["c", "a"]
+
+
+async def test_a_locked_store_is_read_but_not_written_until_it_is_free(store, path, url):
+    await fill(store, "ms_" + "0" * 32, [segment(0)])
+    write = appending("ms_" + "0" * 32, segment(1))
+    with locked(path):
+        writing = asyncio.create_task(store.write([write]))
+        await asyncio.sleep(0)
+        async with Connections(url) as connections:
+            for reader in (store, await connections.open()):
+                assert await segments_of(reader, write.stream_id) == [segment(0)]
+        assert not writing.done()
+        with pytest.raises(StoreUnavailable, match="locked") as caught:
+            await asyncio.wait_for(writing, 10)
+    assert write.stream_id not in str(caught.value)
+    assert await store.write([write]) == {}
+
+
+async def test_a_disk_that_stops_answering_does_not_hang_the_caller(store, monkeypatch):
+    await fill(store, "s")
+    answering = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(_worker, "_CALL_WAIT", 0.1)
+        patch.setattr(Transaction, "put_notes", lambda *_: answering.wait(20))
+        for call in (store.put_notes("me", {}), store.write([appending("s", segment(0))])):
+            with pytest.raises(StoreUnavailable, match="did not answer"):
+                await call
+    answering.set()
+    assert await store.write([appending("s", segment(0))]) == {}
+
+
+async def test_time_spent_waiting_for_the_lock_counts_against_the_lease(url, path):
+    async with Connections(url, lease=0.2) as connections:
+        store = await connections.open()
+        await fill(store, "s")
+        with locked(path):
+            writing = asyncio.create_task(store.write([appending("s", segment(0))]))
+            await asyncio.sleep(0.25)
+        assert (await writing)["s"].lapsed
+
+
+async def test_a_pause_between_the_lease_check_and_the_commit_adds_nothing(url, monkeypatch):
+    write = Transaction.write
+    refusals = []
+
+    def write_then_pause(transaction, writes):
+        refusals.append(write(transaction, writes))
+        time.sleep(0 if refusals[-1] else 1)
+        return refusals[-1]
+
+    async with Connections(url, lease=1) as connections:
+        store = await connections.open()
+        await fill(store, "s")
+        monkeypatch.setattr(Transaction, "write", write_then_pause)
+        assert (await store.write([appending("s", segment(0))]))["s"].lapsed
+        assert refusals[0] == {}
+        assert await segments_of(store, "s") == []
+
+
+async def test_no_room_in_the_database_is_a_full_store(store):
+    await fill(store, "s")
+    large = appending("s", segment(0, size=2 * MIB))
+    await store._writer.call_bare(lambda db: db.execute("PRAGMA max_page_count = 100").fetchall())
+    with pytest.raises(StoreFull, match="is full"):
+        await store.write([large])
+    assert (await record_of(store, "s")).next == 0
+    await store._writer.call_bare(lambda db: db.execute("PRAGMA max_page_count = 9999").fetchall())
+    assert await store.write([large]) == {}
+
+
+async def test_a_store_that_fills_its_disk_can_still_empty_it(url, path, monkeypatch):
+    total = 48 * MIB
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (total, None, total - disk_use(path)))
+
+    async def append_until_full(store):
+        for seq in range(100):
+            await store.write([appending("s", segment(seq, size=MIB))])
+
+    async def has_room(store):
+        await store.sweep()
+        assert disk_use(path) < total
+        return disk_use(path) < total / 2
+
+    async with Connections(url, retention=0.1) as connections:
+        store = await connections.open()
+        await fill(store, "s")
+        with pytest.raises(StoreFull):
+            await append_until_full(store)
+        assert total / 2 < disk_use(path) < total
+        assert await store.write([forcing("s", WRITER_LOST)]) == {}
+        await eventually(lambda: has_room(store))
+        await fill(store, "next", [segment(0, size=MIB)])
+
+
+@pytest.mark.parametrize("way", ["expiry", "lapse", "deletion"])
+async def test_the_space_of_a_stream_that_is_gone_is_given_back(url, path, way):
+    limits = {"expiry": {"retention": 0.2}, "lapse": {"lease": 1, "retention": 0.2}}.get(way, {})
+    async with Hub(url, lease=0.4) as hub, Connections(url, **limits) as connections:
+        await fill(store := await connections.open(), "s")
+        await store.write([appending("s", segment(0, size=20 * MIB))])
+        await store.write(
+            [appending("s", segment(1, size=100), None if way == "lapse" else COMPLETED)]
+        )
+        assert disk_use(path) > 20 * MIB
+        if way == "deletion":
+            await hub.delete("s")
+        await eventually(lambda: disk_use(path) < 200 * KIB)
+    assert b"1;...." not in path.read_bytes()
+
+
+async def test_a_trimmed_stream_does_not_grow_the_file(url, path):
+    async with Connections(url, max_stream_bytes=MIB) as connections:
+        await fill(await connections.open(), "s", [segment(n, size=200 * KIB) for n in range(150)])
+    assert disk_use(path) < 4 * MIB
+
+
+async def test_a_large_stream_is_removed_in_steps_between_appends(store, path, monkeypatch):
+    monkeypatch.setattr(_sweep, "_STEP_TIME", 0)
+    await fill(store, "large", [segment(seq, size=MIB) for seq in range(24)])
+    await fill(store, "live")
+    await store.delete("large")
+
+    def packs(db):
+        return db.execute("SELECT count(*) FROM packs WHERE stream = 1").fetchall()[0][0]
+
+    counts = [await store._reader.call_bare(packs)]
+    while counts[-1]:
+        await store._writer.call(_sweep.expire)
+        assert await store.write([appending("live", segment(len(counts) - 1))]) == {}
+        counts.append(await store._reader.call_bare(packs))
+    assert counts == list(range(24, -1, -2))
+    assert len(await segments_of(store, "live")) == 12
+
+
+async def test_an_idle_store_is_not_written_and_seldom_polled(store, monkeypatch):
+    monkeypatch.setattr(_sweep, "_CHANGES_KEPT", 0)
+    await fill(store, "s", [segment(0)])
+    await store.sweep()
+    writes, reads = await statements_of(store._writer), await statements_of(store._reader)
+    started = time.monotonic()
+    await asyncio.sleep(0.3)
+    assert len(reads) <= 1 + (time.monotonic() - started) / _connections._POLL_IDLE
+    await store.sweep()
+    assert not [statement for statement in writes if "BEGIN" in statement]
+
+
+async def test_a_stores_own_commits_and_others_renewals_give_no_hints(url):
+    async with Connections(url) as connections:
+        store, other = await connections.open(), await connections.open()
+        for stream_id in ("own", "renewed", "last"):
+            await fill(store, stream_id)
+            store.watch(stream_id)
+        await store.write([appending("own", segment(0))])
+        await other.write([Write("renewed", TOKEN, 0)])
+        await other.write([appending("last", segment(0))])
+        await eventually(lambda: len(connections.hints[store]) > 3)
+        assert connections.hints[store] == ["own", "renewed", "last", "last"]
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_the_threads_end_with_the_store_or_with_its_loop(url, closed):
+    before = set(threading.enumerate())
+    loop = asyncio.new_event_loop()
+    store = loop.run_until_complete(Connections(url).open())
+    threads = set(threading.enumerate()) - before
+    assert [thread.daemon for thread in threads] == [True, True]
+    if closed:
+        loop.run_until_complete(store.close())
+        with pytest.raises(StoreUnavailable, match="closed"):
+            loop.run_until_complete(store.newest(1))
+    loop.close()
+    wait_until(lambda: not any(thread.is_alive() for thread in threads))
