@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -100,6 +100,19 @@ class Serve:
         if not last_news:
             return [self.process.pid]
         return [int(pid) for pid, news in last_news.items() if news == "is ready"]
+
+    @contextmanager
+    def only_worker(self, index):
+        """Pauses the other workers, so that this one takes the block's new connections."""
+        others = self.worker_pids
+        chosen = others.pop(index)
+        for pid in others:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield chosen
+        finally:
+            for pid in others:
+                os.kill(pid, signal.SIGCONT)
 
     def metrics(self):
         """The samples by name, followed by their label's value if any, as in `name:failed`."""

@@ -1,7 +1,6 @@
 """`midstream serve`: its options, and what it prints."""
 
 import secrets
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -119,7 +118,8 @@ def serve(context: click.Context, /, **options: Any) -> None:
         with needs_extra("cli"):
             _run(source, options)
     except CannotServe as error:
-        sys.exit(f"midstream: {error}")
+        click.echo(f"midstream: {error}", err=True)
+        context.exit(1)
 
 
 def _source(context: click.Context, options: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import logging
 import re
 
 from midstream.hub._ids import redact
+from midstream.server._admin import PREFIX
 from midstream.server._settings import Settings
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -19,17 +20,19 @@ def configure_logging(settings: Settings) -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     access = logging.getLogger("uvicorn.access")
     access.setLevel(settings.log_level.upper())
-    access.addFilter(_drop_query)
+    access.addFilter(_tidy_access)
 
 
-def _drop_query(record: logging.LogRecord) -> bool:
-    """A query may hold a key or a prompt. Only the stream that it names is kept."""
+def _tidy_access(record: logging.LogRecord) -> bool:
+    """Leave out the polling of the server's own area, and every query but for its stream."""
     assert isinstance(record.args, tuple)
-    client, method, target, *rest = record.args
-    path, _, query = str(target).partition("?")
+    client, method, target, version, status = record.args
+    path, _, query = str(target).partition("?")  # which may hold a key or a prompt
+    if path.startswith(f"{PREFIX}/") and (method, status) == ("GET", 200):
+        return False
     if stream := _STREAM_IN_QUERY.search(query):
         path += f"?{stream[1]}"
-    record.args = client, method, path, *rest
+    record.args = client, method, path, version, status
     return True
 
 

@@ -4,7 +4,6 @@ import io
 import logging
 import os
 import socket
-import ssl
 import zlib
 from typing import Any
 
@@ -12,12 +11,11 @@ import aiohttp
 from starlette.responses import Response
 
 from midstream.asgi._request import header
-from midstream.asgi._response import is_event_stream
-from midstream.asgi._types import Headers, Message, Receive, Scope, Send
+from midstream.asgi._types import Receive, Scope, Send
 from midstream.hub._limits import CHUNK_BYTES
-from midstream.server._bodies import BodyCut, LastLine, copy_body, inflating
+from midstream.server._answer import Answer
 from midstream.server._http import error_response, until_disconnect
-from midstream.server._upstream import Upstream, end_to_end, request_headers
+from midstream.server._upstream import Upstream, request_headers
 
 logger = logging.getLogger("midstream.server")
 
@@ -26,7 +24,6 @@ _CONNECT_TIMEOUT = 10
 _IDLE_TIMEOUT = 4
 # A model may be silent for as long as it likes, so TCP has to tell whether its machine is gone.
 _TCP_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
-_INFLATABLE = (b"gzip", b"x-gzip", b"deflate")
 
 
 class Refusal(Exception):
@@ -79,15 +76,17 @@ class Relay:
             if self._session.closed:
                 raise aiohttp.ClientConnectionError
             async with until_disconnect(receive):
-                return await self._session.request(
+                response = await self._session.request(
                     scope["method"],
                     url,
                     headers=request_headers(scope),
-                    data=aiohttp.BytesIOPayload(io.BytesIO(body), disposition=None)
-                    if body
-                    else None,
+                    data=io.BytesIO(body) if body else None,
                     allow_redirects=False,
                 )
+                if 200 <= response.status < 600:
+                    return response
+                response.close()
+                raise aiohttp.ClientResponseError(response.request_info, ())
         except aiohttp.ClientError as error:
             if self._session.closed:
                 raise Refusal(503, "shutting_down", "The relay is shutting down.") from None
@@ -116,37 +115,16 @@ class Relay:
     async def _pass_on(
         self, response: aiohttp.ClientResponse, receive: Receive, send: Send
     ) -> None:
-        headers = end_to_end(response.raw_headers)
-        if response.status in (204, 304):  # uvicorn would wait for a body of that length
-            headers = _without(headers, b"content-length")
-        start: Message = {"type": "http.response.start", "status": response.status}
-        plain = _without(headers, b"content-encoding", b"content-length")
-        compressed = dict(headers).get(b"content-encoding", b"").lower() in _INFLATABLE
-        if compressed and is_event_stream(start, plain):
-            headers = plain
-        sink, last_line = send, None
-        if is_event_stream(start, headers):
-            if not any(
-                name in response.headers for name in ("content-length", "transfer-encoding")
-            ):
-                sink = last_line = LastLine(sink)
-            if compressed:
-                sink = inflating(sink)
-        await send({**start, "headers": headers})
+        answer = Answer(response, send)
+        await send(answer.start)
         try:
             async with until_disconnect(receive):
-                await copy_body(response.content, sink)
-                if last_line is not None:
-                    last_line.check()
+                await answer.copy()
                 await send({"type": "http.response.body"})
-        except (aiohttp.ClientError, zlib.error, BodyCut) as error:
+        except (aiohttp.ClientError, zlib.error) as error:
             # Left unfinished, a stream is failed and any other response loses its connection.
             if not self._session.closed:
                 logger.error("An answer of %s broke off: %s", self._upstream, _reason(error))
-
-
-def _without(headers: Headers, *names: bytes) -> Headers:
-    return [(name, value) for name, value in headers if name not in names]
 
 
 def _reason(error: Exception) -> str:
@@ -156,7 +134,7 @@ def _reason(error: Exception) -> str:
             return "its name cannot be resolved"
         case aiohttp.ClientConnectorCertificateError():
             return "its TLS certificate is not trusted"
-        case aiohttp.ClientSSLError() | ssl.SSLError():
+        case aiohttp.ClientSSLError():
             return "the TLS handshake failed"
         case TimeoutError():
             return "the connection timed out"

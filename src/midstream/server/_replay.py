@@ -13,6 +13,7 @@ from midstream.server._settings import CannotServe
 from midstream.sse._fields import parse_frame
 from midstream.sse._framing import Framer
 
+# An answer of SmolLM2-135M-Instruct, as `transformers serve` sent it.
 SAMPLE = Path(__file__).with_name("sample.sse")
 SAMPLE_RATE = 25.0
 
