@@ -1,28 +1,28 @@
 """The server's own area, `/_midstream/`."""
 
 import hmac
-from collections.abc import Sequence
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import BaseRoute, Mount, Route
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import Mount, Route
 
 from midstream.asgi._types import App, Receive, Scope, Send
 from midstream.hub import Hub
 from midstream.server._health import Health
 from midstream.server._http import error_response
 from midstream.server._metrics import Metrics
+from midstream.server.console import api_routes, page_response, static_routes
 
 PREFIX = "/_midstream"
 
 _NO_STORE = {"Cache-Control": "no-store"}
 
 
-def admin_app(hub: Hub, metrics: Metrics, token: str, routes: Sequence[BaseRoute] = ()) -> App:
-    """The health check, and behind `token` the metrics and `routes`, all relative to `PREFIX`."""
+def admin_app(hub: Hub, metrics: Metrics, token: str) -> App:
+    """The health check and the console's files, and behind `token` the metrics and its data."""
     health = Health(hub)
 
     async def report_health(request: Request) -> Response:
@@ -33,12 +33,22 @@ def admin_app(hub: Hub, metrics: Metrics, token: str, routes: Sequence[BaseRoute
     async def report_metrics(request: Request) -> Response:
         return Response(metrics.render(), 200, _NO_STORE, CONTENT_TYPE_PLAIN_0_0_4)
 
+    async def add_slash(request: Request) -> Response:
+        # Relative, so that it holds behind a proxy's prefix.
+        query = request.scope["query_string"].decode("latin-1")
+        return RedirectResponse(f".{PREFIX}/{query and '?'}{query}", headers=_NO_STORE)
+
     guarded = Mount(
         PREFIX,
-        routes=[Route("/metrics", report_metrics), *routes],
+        routes=[
+            Route("/", page_response(), methods=["GET"]),
+            Route("/metrics", report_metrics),
+            *api_routes(hub),
+        ],
         middleware=[Middleware(NeedsToken, token)],
     )
-    return Starlette(routes=[Route(f"{PREFIX}/health", report_health), guarded])
+    public = [Route(f"{PREFIX}/health", report_health), Route(PREFIX, add_slash)]
+    return Starlette(routes=[*public, *static_routes(PREFIX), guarded])
 
 
 class NeedsToken:
@@ -56,5 +66,7 @@ class NeedsToken:
             await self._app(scope, receive, send)
             return
         refusal = error_response(401, "unauthorized", "This needs the token that serve printed.")
+        if scope["path"] == f"{PREFIX}/" and "text/html" in request.headers.get("accept", ""):
+            refusal = page_response(401)  # which has the token from before a reload, or asks for it
         refusal.headers["WWW-Authenticate"] = "Bearer"
         await refusal(scope, receive, send)

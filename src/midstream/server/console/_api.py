@@ -1,0 +1,128 @@
+"""What the page asks of the server. A stream is named by `?id=`, since an id may hold anything."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from time import time
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from midstream.asgi._delivery import deliver
+from midstream.asgi._interrupt import Interrupt
+from midstream.asgi._types import App
+from midstream.hub import Hub, Reply
+from midstream.hub._reply import REFUSABLE, describe, position, resume
+from midstream.server._health import PROBE_PREFIX
+from midstream.server._http import error_response
+from midstream.server._replay import SAMPLE
+from midstream.server.console._history import History
+from midstream.server.console._page import HEADERS
+from midstream.server.console._updates import updates_reply
+from midstream.sse import Event, decode
+
+_MOST_STREAMS = 100
+_MOST_EVENTS = 100
+# Slow enough to leave time for cutting the connection.
+_SAMPLE_INTERVAL = 0.08
+
+_Handler = Callable[[Hub, Request], Awaitable[App]]
+
+
+def api_routes(hub: Hub) -> list[Route]:
+    """The routes under `/api`, for the caller to put behind the token."""
+    handlers: list[tuple[str, str, _Handler]] = [
+        ("GET", "streams", _list),
+        ("GET", "status", _status),
+        ("GET", "updates", _updates),
+        ("GET", "events", _events),
+        ("GET", "recording", _recording),
+        ("POST", "cancel", _cancel),
+        ("POST", "sample", _start_sample),
+    ]
+    return [
+        Route(f"/api/{name}", partial(_answer, handler, hub), methods=[method])
+        for method, name, handler in handlers
+    ]
+
+
+async def _answer(handler: _Handler, hub: Hub, request: Request) -> App:
+    try:
+        return await handler(hub, request)
+    except REFUSABLE as error:
+        return error_response(*describe(error))
+
+
+async def _list(hub: Hub, request: Request) -> App:
+    newest = await hub.streams(_MOST_STREAMS + 1)
+    streams = [
+        replace(status, resumes=())  # the list does not show them, and they may be many
+        for status in newest[:_MOST_STREAMS]
+        if not status.stream_id.startswith(PROBE_PREFIX)
+    ]
+    return _json({"now": time(), "streams": streams, "more": len(newest) > _MOST_STREAMS})
+
+
+async def _status(hub: Hub, request: Request) -> App:
+    return _json({"now": time(), "stream": await hub.status(_stream_id(request))})
+
+
+async def _updates(hub: Hub, request: Request) -> App:
+    history, interrupt = await _history(hub, request), Interrupt()
+    # Starlette takes a header for Latin-1, while an id is UTF-8.
+    last_id = request.headers.get("last-event-id", "").encode("latin-1").decode(errors="replace")
+    seq = position(history.stream_id, last_id) or history.record.first
+    return _streamed(updates_reply(history, seq, interrupt.fire), interrupt)
+
+
+async def _events(hub: Hub, request: Request) -> App:
+    try:
+        start = int(request.query_params.get("start", 0))
+        stop = int(request.query_params.get("stop", start + _MOST_EVENTS))
+    except ValueError:
+        return error_response(400, "invalid_range", "start and stop must be whole numbers.")
+    history = await _history(hub, request)
+    return _json({"events": await history.raw_events(start, min(stop, start + _MOST_EVENTS))})
+
+
+async def _recording(hub: Hub, request: Request) -> App:
+    history, interrupt = await _history(hub, request), Interrupt()
+    record = history.record
+    reply = resume(history.session, history.stream_id, record, record.first, interrupt.fire)
+    return _streamed(reply, interrupt)
+
+
+async def _cancel(hub: Hub, request: Request) -> App:
+    await hub.cancel(_stream_id(request))
+    return await _status(hub, request)
+
+
+async def _start_sample(hub: Hub, request: Request) -> App:
+    return _json({"stream_id": await hub.start(_sample())})
+
+
+async def _sample() -> AsyncIterator[Event]:
+    for event in decode([SAMPLE.read_bytes()]):
+        yield event
+        await asyncio.sleep(_SAMPLE_INTERVAL)
+
+
+def _stream_id(request: Request) -> str:
+    return request.query_params.get("id", "")
+
+
+async def _history(hub: Hub, request: Request) -> History:
+    session, stream_id = await hub._session(), _stream_id(request)
+    return History(session, stream_id, await session.record(stream_id))
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), 200, HEADERS, "application/json")
+
+
+def _streamed(reply: Reply, interrupt: Interrupt) -> App:
+    reply.headers.update(HEADERS)
+    return lambda scope, receive, send: deliver(reply, receive, send, interrupt)

@@ -1,0 +1,53 @@
+// Building the page. Strings only ever become text nodes.
+
+export function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+/** A copy of a template, as `root` and its elements by their `data-slot`. */
+export function instantiate(id) {
+  const root = document.getElementById(id).content.firstElementChild.cloneNode(true);
+  const slots = [...root.querySelectorAll("[data-slot]")].map((node) => [node.dataset.slot, node]);
+  return { root, ...Object.fromEntries(slots) };
+}
+
+/** Writing the same text again would drop a selection, and make a screen reader repeat it. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+export function setState(node, state) {
+  setText(node, state);
+  node.dataset.state = state;
+}
+
+/** Unlike `disabled`, this lets a button keep the focus. */
+export function setEnabled(button, enabled) {
+  button.ariaDisabled = String(!enabled);
+}
+
+export function onPress(button, action) {
+  button.addEventListener("click", () => button.ariaDisabled === "true" || action());
+}
+
+/** Lets the arrow keys, Home and End move the focus among `items()`. */
+export function useArrowKeys(container, items, [previous, next]) {
+  container.addEventListener("keydown", (event) => {
+    const all = items();
+    const index = all.indexOf(event.target);
+    const steps = { [previous]: index - 1, [next]: index + 1, Home: 0, End: all.length - 1 };
+    if (!(event.key in steps) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    all[steps[event.key]]?.focus();
+  });
+}
+
+/** Runs `change`, and follows the end of `scroller` if the user was there. */
+export function keepAtEnd(scroller, change) {
+  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  change();
+  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+}

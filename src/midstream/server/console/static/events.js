@@ -1,0 +1,84 @@
+// The raw events, a page at a time, so that a stream of any length costs the same.
+
+import { call } from "./api.js";
+import { element, keepAtEnd, onPress, setEnabled, setText } from "./dom.js";
+import { duration, number } from "./format.js";
+import { sleep } from "./polling.js";
+
+const PAGE = 100;
+const PAUSE_MS = 150;
+const RETRY_MS = 1000;
+
+export class EventsView {
+  #slots;
+  #onChange;
+  /** The seq that the page begins at; `null` follows the newest. */
+  #pinned = null;
+  #shown = { start: 0, stop: 0 };
+  #loading = false;
+
+  /** `onChange` asks for another `render`. */
+  constructor(slots, onChange) {
+    this.#slots = slots;
+    this.#onChange = onChange;
+    const turn = (start) => {
+      this.#pinned = start;
+      onChange();
+    };
+    onPress(slots.first, () => turn(0));
+    onPress(slots.earlier, () => turn(this.#shown.start - PAGE));
+    onPress(slots.later, () => turn(this.#shown.stop));
+    onPress(slots.latest, () => turn(null));
+  }
+
+  /** It shows no event that the connection has not delivered, so a cut stops it too. */
+  render(status, progress) {
+    const oldest = Math.min(status.first, progress.next);
+    const start = Math.max(oldest, this.#pinned ?? progress.next - PAGE);
+    const stop = Math.min(start + PAGE, progress.next);
+    const { first, earlier, later, latest, range } = this.#slots;
+    setEnabled(first, start > oldest);
+    setEnabled(earlier, start > oldest);
+    setEnabled(later, stop < progress.next);
+    setEnabled(latest, this.#pinned !== null);
+    const words = `Events ${number(start)} to ${number(stop - 1)}`;
+    setText(range, start < stop ? words : "No events");
+    const isShown = start === this.#shown.start && stop === this.#shown.stop;
+    if (!isShown && !this.#loading) this.#load(status, start, stop);
+  }
+
+  async #load({ stream_id: id, created_at: began }, start, stop) {
+    const { rows, eventScroller } = this.#slots;
+    const shown = this.#shown;
+    const continues = shown.start <= start && start < shown.stop && shown.stop <= stop;
+    this.#loading = true;
+    try {
+      const { events } = await call("events", { id, start: continues ? shown.stop : start, stop });
+      keepAtEnd(eventScroller, () => {
+        for (const row of [...rows.children]) if (!continues || row.value < start) row.remove();
+        rows.append(...events.map((event) => rowOf(event, began)));
+      });
+      if (!continues) eventScroller.scrollTop = this.#pinned === null ? eventScroller.scrollHeight : 0;
+      this.#shown = { start, stop };
+      await sleep(PAUSE_MS);
+    } catch {
+      await sleep(RETRY_MS); // the page's banner says what is wrong
+    }
+    this.#loading = false;
+    this.#onChange();
+  }
+}
+
+function rowOf({ seq, at, event, data, omitted }, began) {
+  const name = event ? [element("b", "", event)] : [];
+  const rest = omitted ? [element("span", "quiet", ` … and ${number(omitted)} more bytes`)] : [];
+  const row = element(
+    "li",
+    "",
+    element("span", "", String(seq)),
+    element("span", "quiet", duration(at - began)),
+    element("div", "", ...name, element("span", "data", data), ...rest),
+  );
+  row.value = seq;
+  return row;
+}

@@ -1,0 +1,133 @@
+// The view of one stream: it joins the connection and the polled status to the parts that draw them.
+
+import { cancel, download } from "./actions.js";
+import { AnswerView } from "./answer.js";
+import { call, now } from "./api.js";
+import { Connection, CUT_SECONDS } from "./connection.js";
+import { instantiate, onPress, setEnabled, setState, setText } from "./dom.js";
+import { EventsView } from "./events.js";
+import { age, counts, number, shorten } from "./format.js";
+import { poll } from "./polling.js";
+import { newProgress } from "./progress.js";
+import { recall, remember } from "./storage.js";
+import { useTabs } from "./tabs.js";
+import { drawTimeline } from "./timeline.js";
+
+export class StreamView {
+  #slots = instantiate("stream");
+  #status = null;
+  #isGone = false;
+  #wasRunning = false;
+  #isDue = false;
+  #signal;
+  #connection;
+  #answer;
+  #events;
+  #refresh;
+
+  /** Shows stream `id` in `container` until `signal` is aborted. */
+  constructor(container, id, signal) {
+    const slots = this.#slots;
+    const schedule = () => this.#schedule();
+    this.#signal = signal;
+    container.replaceChildren(slots.root);
+    slots.name.textContent = id;
+    this.#answer = new AnswerView(slots);
+    this.#events = new EventsView(slots, schedule);
+    this.#refresh = poll(() => this.#loadStatus(id), signal);
+    this.#connect(id);
+    useTabs(slots.tabs, schedule);
+    addEventListener("resize", schedule, { signal });
+
+    onPress(slots.cut, () => this.#connection.cut());
+    onPress(slots.download, () => download(id));
+    onPress(slots.cancel, () => slots.dialog.showModal());
+    onPress(slots.keep, () => slots.dialog.close());
+    onPress(slots.confirm, () => {
+      slots.dialog.close();
+      cancel(id).then(this.#refresh);
+    });
+  }
+
+  focus() {
+    this.#slots.name.focus();
+  }
+
+  /** A page that is reloaded in the middle of a stream keeps what it has, and asks for the rest. */
+  #connect(id) {
+    const kept = recall("progress");
+    remember("progress", null);
+    let state;
+    const onChange = () => {
+      if (state !== (state = this.#connection.state)) this.#refresh();
+      this.#schedule();
+    };
+    this.#connection = new Connection(kept?.id === id ? kept : newProgress(id), onChange, this.#signal);
+    const keep = () => {
+      const { progress } = this.#connection;
+      if (!progress.ending) remember("progress", progress);
+    };
+    addEventListener("pagehide", keep, { signal: this.#signal });
+  }
+
+  async #loadStatus(id) {
+    try {
+      this.#status = (await call("status", { id })).stream;
+      this.#wasRunning ||= this.#status.state === "running";
+    } catch (error) {
+      this.#isGone ||= error.status === 404; // the page's banner tells of any other failure
+    }
+    this.#schedule();
+  }
+
+  #schedule() {
+    if (this.#isDue) return;
+    this.#isDue = true;
+    requestAnimationFrame(() => {
+      this.#isDue = false;
+      if (!this.#signal.aborted) this.#render();
+    });
+  }
+
+  #render() {
+    const slots = this.#slots;
+    const status = this.#status;
+    const { progress, state } = this.#connection;
+    const isDown = state === "cut" || state === "lost";
+    this.#renderHeading(this.#isGone ? null : status, progress);
+    slots.timeline.hidden = slots.content.hidden = !status;
+    if (!status) return;
+    drawTimeline(slots, status, progress, isDown);
+    setText(slots.link, describeConnection(this.#connection));
+    slots.link.classList.toggle("down", isDown);
+    setText(slots.problem, [progress.problem, progress.ending?.message].filter(Boolean).join(" "));
+    if (!slots.answer.hidden) this.#answer.render(progress, this.#wasRunning);
+    else if (!this.#isGone) this.#events.render(status, progress);
+  }
+
+  #renderHeading(status, progress) {
+    const slots = this.#slots;
+    const state = status ? (progress.ending ?? status).state : "";
+    setState(slots.state, state);
+    if (status) {
+      const events = Math.max(status.events, progress.next);
+      setText(slots.summary, `${counts({ ...status, events })} · began ${age(now() - status.created_at)}`);
+    } else {
+      setText(slots.summary, this.#isGone ? "This stream is unknown, expired or deleted." : "Loading…");
+    }
+    const focused = document.activeElement;
+    slots.cut.hidden = slots.cancel.hidden = state !== "running";
+    slots.download.hidden = !status?.events || state === "running";
+    setEnabled(slots.cut, this.#connection.state === "live");
+    if (focused?.hidden) this.focus();
+  }
+}
+
+function describeConnection({ state, progress, resumedAfter }) {
+  const place = progress.next ? ` after event ${number(progress.next - 1)}` : "";
+  if (state === "cut") return `Cut${place}. The stream goes on; resuming in ${CUT_SECONDS} s`;
+  if (state === "lost") return `Connection lost${place}. Trying again…`;
+  if (state === "connecting") return "Connecting…";
+  if (state !== "gone" && resumedAfter) return `Resumed with Last-Event-ID: ${shorten(resumedAfter)}`;
+  return state === "live" ? "Live" : "";
+}
