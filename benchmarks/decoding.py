@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,13 +14,14 @@ from ld_eventsource.reader import _BufferedLineReader, _SSEReader
 from openai._streaming import SSEDecoder
 
 from benchmarks.harness import Contender, Options, Row, best_times, compare, geometric_mean
-from benchmarks.sse_inputs import SHAPES, cut, frames, recordings
+from benchmarks.sse_inputs import OTHER_SHAPES, SHAPES, cut, frames, recordings
 from midstream import sse
 
 LAUNCHDARKLY = "launchdarkly-eventsource"
 
 
 def names_and_data(events) -> list[tuple[str, str]]:
+    events = (sse.decode_event(event) if isinstance(event, str) else event for event in events)
     # The peers also yield comments, or events without data after a ping.
     return [
         (event.event or "message", event.data)
@@ -28,69 +30,73 @@ def names_and_data(events) -> list[tuple[str, str]]:
     ]
 
 
-def pushed(chunks, decoder_type=sse.Decoder) -> list:
+def pushed(decoder_type, chunks, handle) -> None:
     decoder = decoder_type()
-    results = []
     for chunk in chunks:
-        results += decoder.push(chunk)
-    return results + decoder.finish()
+        for event in decoder.push(chunk):
+            handle(event)
+    for event in decoder.finish():
+        handle(event)
 
 
-def decoded(chunks) -> list:
-    return list(sse.decode(chunks))
+def iterated(read, chunks, handle) -> None:
+    for event in read(chunks):
+        handle(event)
 
 
-def launchdarkly(chunks) -> list:
-    return list(_SSEReader(_BufferedLineReader.lines_from(chunks)).events_and_comments())
-
-
-def with_httpx_sse(chunks) -> list:
-    headers = {"content-type": "text/event-stream"}
-    response = httpx.Response(200, headers=headers, content=iter(chunks))
-    return list(httpx_sse.EventSource(response).iter_sse())
-
-
-def with_openai(chunks) -> list:
-    return list(SSEDecoder().iter_bytes(iter(chunks)))
-
-
-PEERS = {LAUNCHDARKLY: launchdarkly, "httpx-sse": with_httpx_sse, "openai": with_openai}
-
-
-def in_loop(read, chunks) -> list:
+def awaited(read, chunks, handle) -> None:
     async def source():
         for chunk in chunks:
             yield chunk
 
-    async def collect():
-        # Not returned: asyncio.run would spend longer on the result's repr than on the work.
-        events.extend([event async for event in read(source())])
+    async def consume():
+        async for event in read(source()):
+            handle(event)
 
-    events = []
-    asyncio.run(collect())
-    return events
+    asyncio.run(consume())
+
+
+def launchdarkly(chunks):
+    return _SSEReader(_BufferedLineReader.lines_from(chunks)).events_and_comments()
 
 
 def launchdarkly_async(source):
     return _AsyncSSEReader(_AsyncBufferedLineReader.lines_from(source)).events_and_comments()
 
 
+def with_httpx_sse(chunks):
+    headers = {"content-type": "text/event-stream"}
+    response = httpx.Response(200, headers=headers, content=iter(chunks))
+    return httpx_sse.EventSource(response).iter_sse()
+
+
+DECODE = partial(iterated, partial(sse.decode, max_event_bytes=2**40))
+PEERS = {
+    LAUNCHDARKLY: partial(iterated, launchdarkly),
+    "httpx-sse": partial(iterated, with_httpx_sse),
+    "openai": partial(iterated, lambda chunks: SSEDecoder().iter_bytes(iter(chunks))),
+}
 ASYNC_PEERS = {
-    LAUNCHDARKLY: partial(in_loop, launchdarkly_async),
-    "openai": partial(in_loop, lambda source: SSEDecoder().aiter_bytes(source)),
+    LAUNCHDARKLY: partial(awaited, launchdarkly_async),
+    "openai": partial(awaited, lambda source: SSEDecoder().aiter_bytes(source)),
 }
 
 
-def race(options, work, case, chunks, goal, read=decoded, peers=PEERS, answer=names_and_data):
-    return compare(
-        options,
-        work,
-        case,
-        Contender("midstream", partial(read, chunks), answer),
-        [Contender(name, partial(peer, chunks), names_and_data) for name, peer in peers.items()],
-        amount=len(decoded(chunks)),
-        goal=goal,
-    )
+def contender(name, read, chunks) -> Contender:
+    """Timed, it lets each event go, as a program does: keeping them would time the collector."""
+
+    def answer(_):
+        events = []
+        read(chunks, events.append)
+        return names_and_data(events)
+
+    return Contender(name, partial(read, chunks, deque(maxlen=0).append), answer)
+
+
+def race(options, work, case, chunks, goal, read=DECODE, peers=PEERS) -> Row:
+    ours = contender("midstream", read, chunks)
+    others = [contender(name, peer, chunks) for name, peer in peers.items()]
+    return compare(options, work, case, ours, others, amount=len(ours.answer(None)), goal=goal)
 
 
 def cuttings(stream_frames: list[bytes]) -> dict[str, list[bytes]]:
@@ -108,7 +114,7 @@ def usual_streams(options: Options) -> Iterator[Row]:
         for shape, template in SHAPES.items()
         for cutting, chunks in cuttings(frames(template, options.size(5000))).items()
     }
-    for work, read in (("decode", decoded), ("Decoder.push", pushed)):
+    for work, read in (("decode", DECODE), ("Decoder.push", partial(pushed, sse.Decoder))):
         rows = []
         for case, chunks in cases.items():
             rows.append(race(options, work, case, chunks, 1.2, read))
@@ -124,16 +130,16 @@ def other_streams(options: Options) -> Iterator[Row]:
         yield race(options, "decode", case, [c for frame in plain for c in (ping, frame)], 1)
     large = b"data: " + b"iVBORw0K" * options.size(1_000_000) + b"\n\n"
     # The OpenAI SDK is left out: it takes quadratic time here.
-    peers = {LAUNCHDARKLY: launchdarkly}
+    peers = {LAUNCHDARKLY: PEERS[LAUNCHDARKLY]}
     yield race(options, "decode", "one 8 MB event", cut(large, 16384), 1, peers=peers)
 
-    def parsed(texts):
-        return names_and_data(map(sse.decode_event, texts))
+    for case, template in OTHER_SHAPES.items():
+        yield race(options, "decode", case, frames(template, count), 1)
 
-    read_frames = partial(pushed, decoder_type=sse.FrameDecoder)
-    read_async = partial(in_loop, sse.adecode)
+    read_frames = partial(pushed, sse.FrameDecoder)
+    read_async = partial(awaited, sse.adecode)
     for case, chunks in cuttings(plain).items():
-        yield race(options, "FrameDecoder", case, chunks, 1, read_frames, answer=parsed)
+        yield race(options, "FrameDecoder", case, chunks, 1, read_frames)
         yield race(options, "adecode", case, chunks, 1, read_async, ASYNC_PEERS)
 
 
@@ -154,14 +160,10 @@ def growth(options: Options) -> Iterator[Row]:
     }
     for case, (tenth, build) in cases.items():
         streams = (build(options.size(size)) for size in (tenth, 10 * tenth))
-        runs = [partial(decoded_without_limit, cut(stream, 1024)) for stream in streams]
+        runs = [contender("midstream", DECODE, cut(stream, 1024)).run for stream in streams]
         small, large = best_times(options, runs)
         unit = "times the time of a tenth"
         yield Row("decode", case, large / small, unit, goal=25, lower_is_better=True)
-
-
-def decoded_without_limit(chunks) -> list:
-    return list(sse.decode(chunks, max_event_bytes=2**40))
 
 
 def run(options: Options) -> Iterator[Row]:

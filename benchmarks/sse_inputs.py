@@ -19,6 +19,13 @@ SHAPES = {
     "id": "id: ms_5f0c1d7e9a3b4c6d8e2f1a0b9c8d7e6f:{seq}\nevent: {name}\ndata: {data}\n\n",
     "CRLF": "id: {seq}\r\nevent: {name}\r\ndata: {data}\r\n\r\n",
 }
+OTHER_SHAPES = {
+    "id without event": "id: {seq}\ndata: {data}\n\n",
+    "id after event": "event: {name}\nid: {seq}\ndata: {data}\n\n",
+    "id after data": "event: {name}\ndata: {data}\nid: {seq}\n\n",
+    "no space after the colon": "id:{seq}\nevent:{name}\ndata:{data}\n\n",
+    "three data lines": "data: [\ndata: {data}\ndata: ]\n\n",
+}
 
 
 def values(count: int) -> list[dict]:

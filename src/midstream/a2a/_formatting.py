@@ -2,7 +2,7 @@
 
 import msgspec
 
-from midstream.sse._encoding import _field, encode_json, to_utf8
+from midstream.sse._encoding import encode_json, to_field, to_utf8
 from midstream.sse._framing import CR, LF, normalise_newlines
 
 
@@ -36,4 +36,4 @@ def frame(json: bytes, event_id: int | str) -> bytes:
         json = normalise_newlines(json).replace(b"\n", b"\ndata: ")
     if type(event_id) is int:
         return b"data: %b\nid: %d\n\n" % (json, event_id)
-    return b"data: %b\n%b\n" % (json, _field("id", event_id))
+    return b"data: %b\nid: %b\n\n" % (json, to_field("id", event_id).encode())

@@ -1,16 +1,27 @@
 """Turn a stream of bytes into events, or into frames of text."""
 
+import re
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import Any, Generic, Literal, NoReturn, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from midstream.errors import EventTooLarge, InvalidUtf8, MidstreamError
+from midstream.errors import InvalidUtf8, MidstreamError
 from midstream.sse._fields import parse_frame
-from midstream.sse._framing import MAX_EVENT_BYTES, Chunk, Framer
+from midstream.sse._framing import (
+    LF,
+    MAX_EVENT_BYTES,
+    SHORT_RUN,
+    BaseFramer,
+    Chunk,
+    T,
+    split_run,
+)
 
 Errors: TypeAlias = Literal["strict", "replace"]
-T = TypeVar("T")
+
+_D, _E, _I = b"dei"
+_find_field_line = re.compile(b"\n[^:\n]").search
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -25,65 +36,41 @@ class Event(Struct, frozen=True, gc=False):
     id: str | None = None
 
 
-class _TextDecoder(Generic[T]):
-    """Frames a stream, has a subclass convert the frames, and keeps results across errors."""
-
-    __slots__ = ("_errors", "_framer")
+class _TextDecoder(BaseFramer[T]):
+    __slots__ = ("_errors",)
 
     def __init__(
         self, *, errors: Errors = "strict", max_event_bytes: int = MAX_EVENT_BYTES
     ) -> None:
         if errors not in ("strict", "replace"):
             raise ValueError(f"errors must be 'strict' or 'replace', not {errors!r}")
+        super().__init__(max_event_bytes)
         self._errors = errors
-        self._framer = Framer(max_event_bytes)
 
-    def push(self, chunk: Chunk) -> list[T]:
-        """Take the next bytes of the stream, cut anywhere, and return what they complete.
-
-        Raises `InvalidUtf8` or `EventTooLarge`, whose `events` holds what this call completed
-        before the fault. Every later call raises the same error.
-        """
+    def _convert_invalid(self, run: bytes) -> list[T]:
+        """Repair or refuse a run that is not valid UTF-8."""
         try:
-            frames = self._framer.push(chunk)
-        except EventTooLarge as error:
-            error.events = self._convert(error.events)
-            raise
-        return self._convert(frames) if frames else []
-
-    def finish(self) -> list[T]:
-        """Return what the stream left without a closing blank line. Raises as `push` does.
-
-        Call it only after a clean end: after a dropped connection, what is left is a fragment.
-        """
-        return self.push(b"\n\n\n")
-
-    def _convert(self, frames: list[bytes]) -> list[T]:
-        raise NotImplementedError
-
-    def _refuse(self, cause: UnicodeDecodeError, completed: list[Any]) -> NoReturn:
-        error = InvalidUtf8(f"an event is not valid UTF-8: {cause.reason} at byte {cause.start}")
-        error.events = completed
-        self._framer.fail(error)
-        raise error from None
+            repaired = run.decode(errors=self._errors).encode()
+        except UnicodeDecodeError as cause:
+            sound_run, _, start_of_frame = run[: cause.start].rpartition(b"\n\n")
+            offset = len(start_of_frame.lstrip(b"\n"))
+            self._fail(InvalidUtf8(f"an event is not valid UTF-8 at its byte {offset}"), sound_run)
+        return self._convert(repaired)
 
 
 class FrameDecoder(_TextDecoder[str]):
     """Turns bytes into raw frames: comments included, lines joined by LF, no blank line.
 
-    It takes the options of `Decoder`.
+    It has the options and errors of `Decoder`.
     """
 
     __slots__ = ()
 
-    def _convert(self, frames: list[bytes]) -> list[str]:
-        texts = []
+    def _convert(self, run: bytes) -> list[str]:
         try:
-            for frame in frames:
-                texts.append(frame.decode("utf-8", self._errors))
-        except UnicodeDecodeError as cause:
-            self._refuse(cause, texts)
-        return texts
+            return list(map(bytes.decode, split_run(run)))
+        except UnicodeDecodeError:
+            return self._convert_invalid(run)
 
 
 class Decoder(_TextDecoder[Event]):
@@ -104,33 +91,95 @@ class Decoder(_TextDecoder[Event]):
         self._retry: int | None = None
 
     @property
+    def _framer(self) -> BaseFramer[Event]:
+        return self
+
+    @property
     def retry(self) -> int | None:
         """The milliseconds that the server asks clients to wait before reconnecting, if any."""
         # Unlike an id, it counts as soon as its line ends, even if its block never does.
-        pending = parse_frame(self._framer.tail.rpartition(b"\n")[0]).retry
+        pending = parse_frame(self.tail.rpartition(b"\n")[0]).retry
         return self._retry if pending is None else pending
 
-    def _convert(self, frames: list[bytes]) -> list[Event]:
-        events = []
+    def _convert(self, run: bytes) -> list[Event]:
+        """Take the usual shapes of frame apart directly, and hand the rest to `_convert_unusual`.
+
+        The frames of a stream tend to open alike, so the run is cut at a blank line and the first
+        frame's opening, which is faster to find than a blank line alone. A piece may then hold
+        several frames, but such a piece has a newline where no shape allows one.
+        """
+        events: list[Event] = []
+        first = run[0]
         try:
-            for frame in frames:
-                if event := self._parse(frame.decode("utf-8", self._errors)):
-                    events.append(event)
-        except UnicodeDecodeError as cause:
-            self._refuse(cause, events)
+            if first == _D and (body := run.removeprefix(b"data: ")) != run:
+                if LF not in body:
+                    return [Event(body.decode())]
+                for piece in body.split(b"\n\ndata: "):
+                    if LF not in piece:
+                        events.append(Event(piece.decode()))
+                    elif event := self._with_late_id(None, piece.decode()):
+                        events.append(event)
+                    else:
+                        events += self._convert_unusual(b"data: " + piece)
+
+            elif first == _E and (body := run.removeprefix(b"event: ")) != run:
+                for piece in (body,) if len(body) < SHORT_RUN else body.split(b"\n\nevent: "):
+                    name, found, data = piece.decode().partition("\ndata: ")
+                    if found and "\n" not in name and "\n" not in data:
+                        events.append(Event(data, name))
+                    elif found and (event := self._with_late_id(name, data)):
+                        events.append(event)
+                    else:
+                        events += self._convert_unusual(b"event: " + piece)
+
+            elif first == _I and (body := run.removeprefix(b"id: ")) != run:
+                for piece in (body,) if len(body) < SHORT_RUN else body.split(b"\n\nid: "):
+                    head, found, data = piece.decode().partition("\ndata: ")
+                    id, named, name = head.partition("\nevent: ")
+                    if found and not ("\n" in data or "\n" in name or "\n" in id or "\0" in id):
+                        events.append(Event(data, name if named else None, id))
+                        self.last_event_id = id
+                    else:
+                        events += self._convert_unusual(b"id: " + piece)
+
+            else:
+                return self._convert_unusual(run)
+        except UnicodeDecodeError:
+            return self._convert_invalid(run)
         return events
 
-    def _parse(self, frame: str) -> Event | None:
-        fields = parse_frame(frame.encode())
+    def _with_late_id(self, name: str | None, data: str) -> Event | None:
+        """The event, if the only line too many in `name` and `data` is an id at the end of one."""
+        if name and "\n" in name:
+            name, _, line = name.partition("\n")
+        else:
+            data, _, line = data.partition("\n")
+        id = line.removeprefix("id: ")
+        if id == line or "\n" in id or "\0" in id or "\n" in data:
+            return None
+        self.last_event_id = id
+        return Event(data, name, id)
+
+    def _convert_unusual(self, run: bytes) -> list[Event]:
+        """Reduce a run to single frames without leading comments, then parse those in full."""
+        if not run.isascii():
+            run.decode()  # Comments and unknown fields must be UTF-8 too.
+        if run[0] in b":\n":
+            field = _find_field_line(run)
+            return self._convert(run[field.end() - 1 :]) if field else []
+        if run.rfind(b"\n\n") >= 0:
+            return [event for frame in split_run(run) for event in self._convert(frame)]
+
+        fields = parse_frame(run)
         id = None
         if fields.id is not None:
             self.last_event_id = id = fields.id.decode()
         if fields.retry is not None:
             self._retry = fields.retry
         if fields.data is None:
-            return None
+            return []
         name = None if fields.event is None else fields.event.decode()
-        return Event(fields.data.decode(), name, id)
+        return [Event(fields.data.decode(), name, id)]
 
 
 def decode(
@@ -142,13 +191,18 @@ def decode(
     is yielded only if `chunks` ends without an exception.
     """
     decoder = Decoder(errors=errors, max_event_bytes=max_event_bytes)
+    # `push`, taken apart to save a call for each chunk.
+    gather, convert = decoder._gather, decoder._convert
     for chunk in chunks:
         try:
-            events = decoder.push(chunk)
+            if not (run := gather(chunk)):
+                continue
+            events = convert(run)
         except MidstreamError as error:
             yield from error.events
             raise
-        yield from events
+        for event in events:  # noqa: UP028 (faster than `yield from` on short lists)
+            yield event
     yield from decoder.finish()
 
 

@@ -56,8 +56,11 @@ def parse_frame(frame: bytes) -> Fields:
 
 def frame_payload(frame: bytes) -> bytes | None:
     """The frame's data, or `None` if it has no `data` line."""
-    # If the first "data" in the frame opens its last line, no other line can hold data.
-    head, _, rest = frame.partition(b"data")
-    if rest[:2] == b": " and LF not in rest and (not head or head[-1] == LF):
-        return rest[2:]
+    if LF not in frame:
+        if (data := frame.removeprefix(b"data: ")) != frame:
+            return data
+    else:
+        head, _, line = frame.rpartition(b"\n")
+        if (data := line.removeprefix(b"data: ")) != line and head.rfind(b"data") < 0:
+            return data
     return parse_frame(frame).data
