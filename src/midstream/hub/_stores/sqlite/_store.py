@@ -11,7 +11,8 @@ from midstream.hub._stores.sqlite import _sweep
 from midstream.hub._stores.sqlite._connections import Reader, Writer
 from midstream.hub._stores.sqlite._segments import Segments
 
-_SWEEP_SECONDS = 1.0
+_SWEEP_SECONDS = 3.0
+_SWEEP_PAUSE = 0.003  # between two steps, for other processes to take the lock
 
 
 class SqliteStore:
@@ -71,11 +72,11 @@ class SqliteStore:
         deadline = time.monotonic() + _SWEEP_SECONDS
         due = await self._reader.call(_sweep.is_due)
         while time.monotonic() < deadline:
-            if await self._writer.call_bare(lambda db: _sweep.shrink_file(db, path)):
-                continue
-            if not due:
-                break
-            due = await self._writer.call(_sweep.expire)
+            if not await self._writer.call_bare(lambda db: _sweep.shrink_file(db, path)):
+                if not due:
+                    break
+                due = await self._writer.call(_sweep.expire)
+            await asyncio.sleep(_SWEEP_PAUSE)
         await self._writer.call_bare(lambda db: _sweep.shrink_log(db, path))
 
     def _report(self, stream_ids: set[str]) -> None:
