@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -145,10 +145,14 @@ def other_streams(options: Options) -> Iterator[Row]:
 
 def real_streams(options: Options) -> Iterator[Row]:
     for folder in ("chat", "responses", "anthropic", "gemini", "a2a"):
-        if stream := b"".join(recordings(folder)):
+        # Each is cut by itself, so that no chunk mixes two servers' line endings.
+        cases = defaultdict(list)
+        for stream in recordings(folder):
             stream_frames = re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", stream)[:-1]
             for cutting, chunks in cuttings(stream_frames).items():
-                yield race(options, "decode", f"{folder} recordings, {cutting}", chunks, 1)
+                cases[f"{folder} recordings, {cutting}"] += chunks
+        for case, chunks in cases.items():
+            yield race(options, "decode", case, chunks, 1)
 
 
 def growth(options: Options) -> Iterator[Row]:
