@@ -156,18 +156,21 @@ def real_streams(options: Options) -> Iterator[Row]:
 
 
 def growth(options: Options) -> Iterator[Row]:
-    """Ten times the input should take about ten times as long; quadratic work takes a hundred."""
+    """Twice the input should take twice as long; quadratic work takes four times.
+
+    The sizes are fixed. Below 32 MB the allocator reuses pages, which a larger run cannot.
+    """
     cases = {
-        "60 MB event in 1 KiB chunks": (6_000_000, lambda n: b"data: " + b"x" * n + b"\n\n"),
-        "event of 100,000 lines": (10_000, lambda n: b"data: a line\n" * n + b"\n"),
-        "100,000 heartbeats, then an event": (10_000, lambda n: b": hi\n" * n + b"data: x\n\n"),
+        "60 MB event in 1 KiB chunks": (b"data: ", b"x" * 600, b"\n\n"),
+        "event of 100,000 lines": (b"", b"data: a line\n", b"\n"),
+        "100,000 heartbeats, then an event": (b"", b": keep-alive\n", b"data: x\n\n"),
     }
-    for case, (tenth, build) in cases.items():
-        streams = (build(options.size(size)) for size in (tenth, 10 * tenth))
-        runs = [contender("midstream", DECODE, cut(stream, 1024)).run for stream in streams]
-        small, large = best_times(options, runs)
-        unit = "times the time of a tenth"
-        yield Row("decode", case, large / small, unit, goal=25, lower_is_better=True)
+    for case, (start, part, end) in cases.items():
+        streams = (cut(start + part * count + end, 1024) for count in (100_000, 200_000))
+        runs = [contender("midstream", DECODE, chunks).run for chunks in streams]
+        single, double = best_times(options, runs)
+        unit = "times as long when doubled"
+        yield Row("decode", case, double / single, unit, goal=3, lower_is_better=True)
 
 
 def run(options: Options) -> Iterator[Row]:
