@@ -31,7 +31,7 @@ class Listing:
 
     def finish(self) -> None:
         """Print a last event that lacks its blank line, and raise if the stream went wrong."""
-        last_line = self._decoder._framer.tail.rpartition(b"\n")[2].strip()
+        last_line = self._decoder.tail.rpartition(b"\n")[2].strip()
         last = self._decoder.finish()
         in_field = self.count and last_line and not last_line.startswith(b":")
         if _is_fragment(last[0].data.encode()) if last else in_field:

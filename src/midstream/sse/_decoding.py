@@ -91,10 +91,6 @@ class Decoder(_TextDecoder[Event]):
         self._retry: int | None = None
 
     @property
-    def _framer(self) -> BaseFramer[Event]:
-        return self
-
-    @property
     def retry(self) -> int | None:
         """The milliseconds that the server asks clients to wait before reconnecting, if any."""
         # Unlike an id, it counts as soon as its line ends, even if its block never does.
