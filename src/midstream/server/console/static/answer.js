@@ -1,34 +1,35 @@
 // The answer: the parts and facts that the server folded from the stream's events.
 
-import { element, keepAtEnd, setText } from "./dom.js";
-import { count, number } from "./format.js";
+import { element, endFollower, setText } from "./dom.js";
+import { number } from "./format.js";
 
 export class AnswerView {
   #slots;
+  #followEnd;
   #progress;
   #blocks = [];
   #facts;
 
   constructor(slots) {
     this.#slots = slots;
+    this.#followEnd = endFollower(slots.answerScroller);
   }
 
   /** Only a stream that is `live` is followed to its end; any other is read from the top. */
   render(progress, live) {
-    const { answerScroller, parts } = this.#slots;
     if (progress !== this.#progress) {
       this.#progress = progress;
       this.#blocks = [];
-      parts.replaceChildren();
+      this.#slots.parts.replaceChildren();
     }
-    if (live) keepAtEnd(answerScroller, () => this.#fill(progress));
+    if (live) this.#followEnd(() => this.#fill(progress));
     else this.#fill(progress);
   }
 
   #fill(progress) {
     const { preface, postscript } = this.#slots;
-    const dropped = progress.start && `${count(progress.start, "earlier event")} no longer kept.`;
-    setText(preface, dropped ? `This begins midway: ${dropped}` : "");
+    const midway = `This begins at event ${number(progress.start)}. Earlier ones are no longer kept.`;
+    setText(preface, progress.start ? midway : "");
     progress.parts.forEach((part, index) => {
       fillBlock((this.#blocks[index] ??= this.#addBlock(part)), part);
     });

@@ -40,7 +40,8 @@ export class Connection {
       } catch (error) {
         if (error.status === 404) return this.#enter("gone");
         // The server no longer has the next event, so begin again with what it has.
-        if (error.status === 400 || error.status === 410) this.progress = newProgress(this.progress.id);
+        if (error.status === 400 || error.status === 410)
+          this.progress = newProgress(this.progress.id);
       }
       if (this.progress.ending) return this.#enter("ended");
       if (this.state !== "cut") this.#enter("lost");
@@ -89,7 +90,7 @@ export class Connection {
 async function* framesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk; !(chunk = await reader.read()).done;) {
     const frames = (rest + chunk.value).split("\n\n");
     rest = frames.pop();
     yield frames.map((frame) =>

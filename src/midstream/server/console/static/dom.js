@@ -45,9 +45,19 @@ export function useArrowKeys(container, items, [previous, next]) {
   });
 }
 
-/** Runs `change`, and follows the end of `scroller` if the user was there. */
-export function keepAtEnd(scroller, change) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+/**
+ * Returns a function that makes a change inside `scroller` and keeps its end in view, from when the
+ * user scrolls to the end until they scroll up. The function says whether it does so now.
+ */
+export function endFollower(scroller) {
+  let follows = true;
+  let top = 0;
+  return (change) => {
+    if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8) follows = true;
+    else if (scroller.scrollTop < top) follows = false;
+    change();
+    if (follows) scroller.scrollTop = scroller.scrollHeight;
+    top = scroller.scrollTop;
+    return follows;
+  };
 }

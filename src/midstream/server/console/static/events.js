@@ -1,7 +1,7 @@
 // The raw events, a page at a time, so that a stream of any length costs the same.
 
 import { call } from "./api.js";
-import { element, keepAtEnd, onPress, setEnabled, setText } from "./dom.js";
+import { element, endFollower, onPress, setEnabled, setText } from "./dom.js";
 import { duration, number } from "./format.js";
 import { sleep } from "./polling.js";
 
@@ -12,6 +12,7 @@ const RETRY_MS = 1000;
 export class EventsView {
   #slots;
   #onChange;
+  #followEnd;
   /** The seq that the page begins at; `null` follows the newest. */
   #pinned = null;
   #shown = { start: 0, stop: 0 };
@@ -21,6 +22,7 @@ export class EventsView {
   constructor(slots, onChange) {
     this.#slots = slots;
     this.#onChange = onChange;
+    this.#followEnd = endFollower(slots.eventScroller);
     const turn = (start) => {
       this.#pinned = start;
       onChange();
@@ -28,7 +30,10 @@ export class EventsView {
     onPress(slots.first, () => turn(0));
     onPress(slots.earlier, () => turn(this.#shown.start - PAGE));
     onPress(slots.later, () => turn(this.#shown.stop));
-    onPress(slots.latest, () => turn(null));
+    onPress(slots.latest, () => {
+      slots.eventScroller.scrollTop = slots.eventScroller.scrollHeight;
+      turn(null);
+    });
   }
 
   /** It shows no event that the connection has not delivered, so a cut stops it too. */
@@ -54,11 +59,16 @@ export class EventsView {
     this.#loading = true;
     try {
       const { events } = await call("events", { id, start: continues ? shown.stop : start, stop });
-      keepAtEnd(eventScroller, () => {
+      const change = () => {
         for (const row of [...rows.children]) if (!continues || row.value < start) row.remove();
         rows.append(...events.map((event) => rowOf(event, began)));
-      });
-      if (!continues) eventScroller.scrollTop = this.#pinned === null ? eventScroller.scrollHeight : 0;
+      };
+      if (this.#pinned !== null) {
+        change();
+        if (start !== shown.start) eventScroller.scrollTop = 0;
+      } else if (!this.#followEnd(change)) {
+        this.#pinned = start; // or rows would leave under someone who has scrolled up to read
+      }
       this.#shown = { start, stop };
       await sleep(PAUSE_MS);
     } catch {

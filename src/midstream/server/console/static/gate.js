@@ -17,7 +17,8 @@ export function findToken() {
 /** Shows the form, and resolves to what the user enters. */
 export function askForToken(wasRefused) {
   remember("token", null);
-  const refusal = "The server refused that token. Unless --token is set, each start makes a new one.";
+  const refusal =
+    "The server refused that token. Unless --token is set, each start makes a new one.";
   gate.hidden = false;
   setText(document.getElementById("refusal"), wasRefused ? refusal : "");
   input.value = "";

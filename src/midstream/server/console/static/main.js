@@ -9,6 +9,7 @@ import { poll } from "./polling.js";
 import { StreamView } from "./stream.js";
 
 const main = document.getElementById("console");
+const detail = document.getElementById("detail");
 const outage = document.getElementById("outage");
 const sampleButton = document.getElementById("sample");
 
@@ -19,12 +20,11 @@ function navigate() {
   const id = new URLSearchParams(location.hash.slice(1)).get("stream") || null;
   if (id === (shown?.id ?? null)) return;
   const left = closeStream();
-  main.classList.toggle("showing", id !== null);
   select(id);
   clearFailure();
   if (id !== null) {
     const stop = new AbortController();
-    shown = { id, stop, view: new StreamView(document.getElementById("detail"), id, stop.signal) };
+    shown = { id, stop, view: new StreamView(detail, id, stop.signal) };
   }
   // On a narrow screen the list and the stream take turns, and the focus must follow.
   if (document.activeElement.checkVisibility() && document.activeElement !== document.body) return;
@@ -36,6 +36,7 @@ function closeStream() {
   const id = shown?.id;
   shown?.stop.abort();
   shown = null;
+  detail.replaceChildren();
   return id;
 }
 

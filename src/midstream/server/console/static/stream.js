@@ -6,7 +6,7 @@ import { call, now } from "./api.js";
 import { Connection, CUT_SECONDS } from "./connection.js";
 import { instantiate, onPress, setEnabled, setState, setText } from "./dom.js";
 import { EventsView } from "./events.js";
-import { age, counts, number, shorten } from "./format.js";
+import { age, counts, duration, number, shorten } from "./format.js";
 import { poll } from "./polling.js";
 import { newProgress } from "./progress.js";
 import { recall, remember } from "./storage.js";
@@ -62,7 +62,11 @@ export class StreamView {
       if (state !== (state = this.#connection.state)) this.#refresh();
       this.#schedule();
     };
-    this.#connection = new Connection(kept?.id === id ? kept : newProgress(id), onChange, this.#signal);
+    this.#connection = new Connection(
+      kept?.id === id ? kept : newProgress(id),
+      onChange,
+      this.#signal,
+    );
     const keep = () => {
       const { progress } = this.#connection;
       if (!progress.ending) remember("progress", progress);
@@ -109,12 +113,8 @@ export class StreamView {
     const slots = this.#slots;
     const state = status ? (progress.ending ?? status).state : "";
     setState(slots.state, state);
-    if (status) {
-      const events = Math.max(status.events, progress.next);
-      setText(slots.summary, `${counts({ ...status, events })} · began ${age(now() - status.created_at)}`);
-    } else {
-      setText(slots.summary, this.#isGone ? "This stream is unknown, expired or deleted." : "Loading…");
-    }
+    const absence = this.#isGone ? "This stream is unknown, expired or deleted." : "Loading…";
+    setText(slots.summary, status ? summarize(status, progress) : absence);
     const focused = document.activeElement;
     slots.cut.hidden = slots.cancel.hidden = state !== "running";
     slots.download.hidden = !status?.events || state === "running";
@@ -123,11 +123,19 @@ export class StreamView {
   }
 }
 
+function summarize(status, progress) {
+  const events = Math.max(status.events, progress.next);
+  const time = status.ended_at
+    ? `took ${duration(status.ended_at - status.created_at)}`
+    : `began ${age(now() - status.created_at)}`;
+  return `${counts({ ...status, events })} · ${time}`;
+}
+
 function describeConnection({ state, progress, resumedAfter }) {
   const place = progress.next ? ` after event ${number(progress.next - 1)}` : "";
   if (state === "cut") return `Cut${place}. The stream goes on; resuming in ${CUT_SECONDS} s`;
   if (state === "lost") return `Connection lost${place}. Trying again…`;
   if (state === "connecting") return "Connecting…";
-  if (state !== "gone" && resumedAfter) return `Resumed with Last-Event-ID: ${shorten(resumedAfter)}`;
+  if (state !== "gone" && resumedAfter) return `Resumed by Last-Event-ID ${shorten(resumedAfter)}`;
   return state === "live" ? "Live" : "";
 }

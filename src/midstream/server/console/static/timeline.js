@@ -20,8 +20,7 @@ export function drawTimeline(slots, status, progress, isDown) {
   const pixels = slots.chart.clientWidth || WIDTH;
   const start = Math.min(status.created_at, activity.origin ?? Infinity);
   const end = Math.max(status.ended_at ?? now(), activity.last ?? 0, start + 0.01);
-  // A running stream's axis grows in jumps, so that what is drawn stands still.
-  const span = status.ended_at ? end - start : 10 * 2 ** Math.ceil(Math.log2(Math.max(1, (end - start) / 10)));
+  const span = status.ended_at ? end - start : roomFor(end - start);
   const x = (time) => WIDTH * Math.min(1, Math.max(0, (time - start) / span));
   const band = (name, from, to) =>
     shape("rect", { class: name, x: x(from), width: Math.max(0, x(to) - x(from)), height: HEIGHT });
@@ -30,10 +29,15 @@ export function drawTimeline(slots, status, progress, isDown) {
   // A reader that merely begins at the oldest event kept has not reconnected.
   const first = progress.start ?? status.first;
   const resumes = status.resumes.filter((resume) => resume.after >= Math.max(first, status.first));
+  const isCaughtUp = !isDown && progress.next >= status.events;
+  const silence = isCaughtUp ? end - (activity.last ?? start) : 0;
   slots.chart.replaceChildren(
+    ...(silence >= GAP ? [band("gap", end - silence, end)] : []),
     ...activity.gaps.map(({ from, to }) => band("gap", from, to)),
     // From the first event that the reader missed until it came back.
-    ...resumes.map(({ at, after }) => band("resume", timeOf(activity, after + 1 - first) ?? at, at)),
+    ...resumes.map(({ at, after }) =>
+      band("resume", timeOf(activity, after + 1 - first) ?? at, at),
+    ),
     ...(isDown && activity.last ? [band("resume", activity.last, end)] : []),
     bars(activity, (span * BAR_PIXELS) / pixels, x),
     ...(firstTokenAt ? [line("first-token", firstTokenAt)] : []),
@@ -41,9 +45,16 @@ export function drawTimeline(slots, status, progress, isDown) {
   );
   slots.axis.replaceChildren(...labels(span, pixels));
 
-  caption(slots.firstToken, firstTokenAt && `First token after ${duration(firstTokenAt - start)}`, "No first token");
-  caption(slots.gaps, describeGaps(activity), `No gap of ${GAP} s or more`);
+  const firstToken = firstTokenAt && `First token after ${duration(firstTokenAt - start)}`;
+  const silent = silence >= GAP && `Silent for the last ${duration(Math.floor(silence))}`;
+  caption(slots.firstToken, firstToken, "No first token");
+  caption(slots.gaps, [describeGaps(activity), silent].filter(Boolean).join(". "), "No gaps");
   caption(slots.resumes, describeResumes(resumes, start), "No reconnections");
+}
+
+/** A running stream's axis grows in jumps, so that what is drawn stands still. */
+function roomFor(seconds) {
+  return 10 * 2 ** Math.max(0, Math.ceil(Math.log2(seconds / 10)));
 }
 
 function bars({ origin, width, bins }, barSeconds, x) {
@@ -52,7 +63,7 @@ function bars({ origin, width, bins }, barSeconds, x) {
   const tallest = Math.max(4, ...counts);
   const outlines = counts.map((events, index) => {
     const from = origin + index * size * width;
-    const top = HEIGHT * (0.96 - (0.86 * events) / tallest);
+    const top = HEIGHT * (0.96 - (0.68 * events) / tallest);
     return events ? `M${x(from)} ${HEIGHT}V${top}H${x(from + 0.7 * barSeconds)}V${HEIGHT}z` : "";
   });
   return shape("path", { class: "bars", d: outlines.join("") });

@@ -1,0 +1,140 @@
+"""Following a stream in Chromium, through cuts, reloads and outages."""
+
+import re
+
+import pytest
+from playwright.async_api import expect
+
+from midstream import llm
+from midstream.server._replay import SAMPLE
+from tests.console.pages import answer, button, connection, open_stream, resumed_from, timeline
+from tests.console.streams import STOP, chat, store
+from tests.support.proxy import CLOSE, CUT, FaultyProxy
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+# A list of an element's texts from now on, since one may be gone before a busy machine looks.
+_COLLECT_TEXTS = """(node) => {
+    const texts = [];
+    new MutationObserver(() => texts.push(node.textContent)).observe(node, { childList: true });
+    return texts;
+}"""
+
+
+async def test_a_newcomer_starts_the_sample_on_a_relay_and_cancels_it(page, server, served_hub):
+    await page.goto(server.console_url)
+    await expect(page.get_by_text("No streams yet.")).to_be_visible()
+    await button(page, "Start the sample").click()
+    await button(page, "Cancel stream").click()
+    await button(page, "Keep it running").click()
+    await expect(answer(page)).to_have_text(re.compile(r"\w+ \w+ \w+"))
+    await button(page, "Cancel stream").click()
+    await button(page, "Cancel it").click()
+    await expect(page.get_by_text("The stream was cancelled.")).to_be_visible()
+    assert [status.state for status in await served_hub.streams()] == ["cancelled"]
+
+    async with page.expect_download() as download:
+        await button(page, "Download").click()
+    saved, whole = llm.Reader(), llm.Reader()
+    saved.push((await (await download.value).path()).read_bytes())
+    whole.push(SAMPLE.read_bytes())
+    assert saved.message.text == await answer(page).text_content()
+    assert whole.message.text.startswith(saved.message.text)
+
+
+async def test_the_answer_carries_on_after_a_cut_and_a_reload(page, server, served_hub):
+    asked = resumed_from(page)
+    async with served_hub.writer("é/1") as writer:
+        await writer.send(chat("One"))
+        await open_stream(page, server, "é/1")
+        await expect(answer(page)).to_have_text("One")
+
+        said = await connection(page).evaluate_handle(_COLLECT_TEXTS)
+        await button(page, "Cut the connection").click()
+        await writer.send(chat(" two"))
+        await expect(answer(page)).to_have_text("One two")
+        assert (await said.json_value())[0].startswith("Cut after event 0")
+        await expect(timeline(page)).to_contain_text("1 reconnection")
+
+        await writer.send(chat(" three"))
+        await expect(answer(page)).to_have_text("One two three")
+        await page.reload()
+        await expect(connection(page)).to_have_text("Resumed by Last-Event-ID é/1:2")
+        await writer.send(chat(" four"))
+        await writer.send(STOP)
+    await expect(answer(page)).to_have_text("One two three four")
+    await expect(page.locator(".about")).to_contain_text("completed")
+    await expect(timeline(page)).to_contain_text(re.compile(r"2 reconnections.*after event 2"))
+    await expect(timeline(page)).to_contain_text(re.compile(r"First token after .*\s+\d gap"))
+    assert [id and id[-4:] for id in asked] == [None, "/1:0", "/1:2"]
+    assert await page.locator("svg line.resume").count() == 2
+    assert (await page.locator("svg rect.resume").first.bounding_box())["width"] > 1
+
+
+async def test_nothing_is_lost_or_doubled_when_the_network_breaks(page, server, served_hub):
+    words = [f"{number} " for number in range(3000)]
+    stream_id = await store(served_hub, [*map(chat, words), STOP])
+    with FaultyProxy(server.url, faults=[CUT, CLOSE], after=(3000, 5000), limit=2) as proxy:
+        await page.goto(f"{proxy.url}/_midstream/?token={server.token}#stream={stream_id}")
+        await expect(page.locator(".facts")).to_contain_text("Stop reason")
+        assert proxy.counts.total() == 2
+    assert await answer(page).text_content() == "".join(words)
+
+
+async def test_an_outage_is_told_and_ends_by_itself(page, server, served_hub):
+    async with served_hub.writer() as writer:
+        await writer.send(chat("Before"))
+        await open_stream(page, server, writer.stream_id)
+        await expect(answer(page)).to_have_text("Before")
+        await page.context.set_offline(True)
+        await button(page, "Cut the connection").click()
+        await button(page, "Start the sample").click()
+        await expect(page.locator("#failure")).to_contain_text("Could not start the sample.")
+        await expect(page.locator("#outage")).to_contain_text("The server cannot be reached.")
+        await expect(connection(page)).to_contain_text("Connection lost after event 0")
+        await writer.send(chat(" and after"))
+        await page.context.set_offline(False)
+        await expect(answer(page)).to_have_text("Before and after")
+        await expect(page.locator("#outage")).to_be_empty()
+
+
+async def test_leaving_a_stream_stops_reading_it_and_a_deleted_one_says_so(
+    page, server, served_hub
+):
+    async def readers():
+        return (await served_hub.status("a")).readers
+
+    async def no_readers():
+        return not await readers()
+
+    async with served_hub.writer("a"):
+        await open_stream(page, server, "a")
+        await expect(page.get_by_text("Waiting for the first event")).to_be_visible()
+        await eventually(readers)
+        await page.evaluate("location.hash = 'stream=absent'")
+        await expect(page.get_by_text("unknown, expired or deleted")).to_be_visible()
+        await eventually(no_readers)
+
+
+async def test_a_long_stream_with_a_huge_event_makes_a_small_page(page, server, served_hub):
+    tiny = '{"choices":[{"delta":{"content":"word "}}]}'
+    payloads = [chat("x" * 5_000_000), *[tiny] * 99_997, chat("end"), STOP]
+    await open_stream(page, server, await store(served_hub, payloads))
+    await expect(page.locator(".facts")).to_contain_text("Stop reason")
+    text = await answer(page).text_content()
+    assert text.endswith("word word end")
+    assert len(text) <= 120_000
+    omitted = 5_000_000 + 5 * 99_997 + 3 - len(text)
+    await expect(page.get_by_text(f"The first {omitted:,} characters are not")).to_be_visible()
+
+    await page.get_by_role("tab", name="Events").click()
+    listed = page.locator(".events li")
+    for pressed, first in [(None, 99_900), ("Earlier", 99_800), ("First", 0), ("Later", 100)]:
+        if pressed:
+            await button(page, pressed).click()
+        await expect(listed.first).to_have_attribute("value", str(first))
+        await expect(listed).to_have_count(100)
+        if first == 0:
+            await expect(listed.first).to_contain_text(re.compile(r"4,99\d,\d+ more bytes"))
+    assert await page.locator("*").count() < 1000
