@@ -2,9 +2,14 @@
 
 import asyncio
 import json
+import sys
 import tempfile
+import time
 import uuid
+from contextlib import ExitStack
 
+import httpx2
+import uvicorn
 from a2a import types as sdk
 from a2a.server.tasks import InMemoryTaskStore
 from a2a.server.tasks.task_manager import append_artifact_to_task
@@ -13,16 +18,20 @@ from a2a.utils.proto_utils import parse_lenient
 from google.protobuf.json_format import MessageToDict
 from jsonrpc.jsonrpc2 import JSONRPC20Response
 from sse_starlette import ServerSentEvent
+from starlette.responses import JSONResponse
 
-from benchmarks.harness import Contender, Row, best_times, compare
+from benchmarks.harness import Contender, Row, compare
 from midstream import a2a
 from midstream.asgi import ResumableAgent
 from midstream.hub import Hub
 from midstream.sse import decode
 from tests.support.agents import Desk, agent_app
+from tests.support.servers import free_port, running
 
 TASK, CONTEXT = str(uuid.UUID(int=1)), str(uuid.UUID(int=2))
 TEXTS = {"tokens": " token", "paragraphs": "Une phrase, déjà écrite. " * 40}
+VARIANTS = {"bare": "bare", "memory": "memory://", "SQLite": "sqlite:///FOLDER/hub.db"}
+LOADS = [(10, 1, 200), (20, 20, 100), (100, 1, 10)]  # tasks, how many at once, chunks in each
 
 
 def format_ours(text, count):
@@ -82,46 +91,64 @@ def wire_rows(options, case, text):
     yield compare(options, "A2A read", case, ours, [peer], amount=count, goal=2)
 
 
-async def run_task(app, chunks):
-    """Calls the app directly: a server's own work would make the middleware's share smaller."""
+def serve(port, variant):
+    """A stock agent under uvicorn, which also tells how much CPU time its process has used."""
+    with tempfile.TemporaryDirectory() as folder:
+        agent = agent_app(Desk(folder), task_store=InMemoryTaskStore())
+        if variant != "bare":
+            agent = ResumableAgent(agent, Hub(variant.replace("FOLDER", folder)))
+
+        async def app(scope, receive, send):
+            is_clock = scope.get("path") == "/cpu"
+            await (JSONResponse(time.process_time()) if is_clock else agent)(scope, receive, send)
+
+        uvicorn.run(app, host="127.0.0.1", port=port, log_level="critical")
+
+
+async def run_task(http, chunks):
     message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": str(chunks)}]}
-    call = {"method": "SendStreamingMessage", "params": {"message": message}}
-    body = json.dumps({"jsonrpc": "2.0", "id": 1, **call}).encode()
-    scope = {"type": "http", "method": "POST", "path": "/rpc", "query_string": b""}
-    scope["headers"] = [(b"a2a-version", b"1.0"), (b"content-type", b"application/json")]
-    requests = asyncio.Queue()
-    requests.put_nowait({"type": "http.request", "body": body})
-    received = []
-
-    async def send(message):
-        received.append(message.get("body", b""))
-
-    await app(scope, requests.get, send)
-    if b"".join(received).count(b"data: ") != chunks + 3:
+    call = {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage"}
+    response = await http.post("/rpc", json={**call, "params": {"message": message}})
+    if response.content.count(b"data: ") != chunks + 3:
         raise AssertionError("the task's events did not all arrive")
 
 
-def overhead_row(options, desk, case, *, tasks, at_once, chunks):
-    async def work(resumable):
-        async with Hub("memory://") as hub:
-            app = agent_app(desk, task_store=InMemoryTaskStore())
-            app = ResumableAgent(app, hub) if resumable else app
-            for _ in range(max(1, options.size(tasks) // at_once)):
-                await asyncio.gather(*(run_task(app, chunks) for _ in range(at_once)))
+async def server_seconds(port, tasks, at_once, chunks):
+    headers = {"A2A-Version": "1.0"}
+    async with httpx2.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers=headers) as http:
+        started = (await http.get("/cpu")).json()
+        for _ in range(max(1, tasks // at_once)):
+            await asyncio.gather(*(run_task(http, chunks) for _ in range(at_once)))
+        return (await http.get("/cpu")).json() - started
 
-    bare, wrapped = best_times(
-        options, [lambda: asyncio.run(work(False)), lambda: asyncio.run(work(True))]
-    )
-    added = 100 * (wrapped / bare - 1)
-    return Row("ResumableAgent", case, added, "% more CPU", goal=15, lower_is_better=True)
+
+def overhead_rows(options):
+    ports = {name: free_port() for name in VARIANTS}
+    with ExitStack() as servers:
+        for name, port in ports.items():
+            command = [sys.executable, "-m", "benchmarks.agents", port, VARIANTS[name]]
+            servers.enter_context(running(command, port))
+        for tasks, at_once, chunks in LOADS:
+            load = options.size(tasks), at_once, chunks
+            rounds = [
+                {name: asyncio.run(server_seconds(port, *load)) for name, port in ports.items()}
+                for _ in range(options.rounds)
+            ]
+            best = {name: min(times[name] for times in rounds) for name in ports}
+            bare = best.pop("bare")
+            for store, seconds in best.items():
+                case = f"{store}, {chunks} chunks a task, {at_once} at once"
+                added = 100 * (seconds / bare - 1)
+                yield Row(
+                    "ResumableAgent", case, added, "% more CPU", goal=15, lower_is_better=True
+                )
 
 
 def run(options):
     for case, text in TEXTS.items():
         yield from wire_rows(options, case, text)
-    with tempfile.TemporaryDirectory() as folder:
-        for tasks, at_once, chunks in (10, 1, 200), (20, 20, 100), (100, 1, 10):
-            case = f"{chunks} chunks a task, {at_once} at a time"
-            yield overhead_row(
-                options, Desk(folder), case, tasks=tasks, at_once=at_once, chunks=chunks
-            )
+    yield from overhead_rows(options)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), sys.argv[2])

@@ -178,6 +178,12 @@ def test_nulls_missing_kinds_and_unknown_events_are_tolerated():
     assert progress.text == "x"
 
 
+def test_another_protocols_message_is_not_taken_for_a_reply():
+    start = {"type": "message_start", "message": {"id": "m", "role": "assistant", "content": []}}
+    with pytest.raises(StreamTruncated, match="without an answer"):
+        read(frames(start))
+
+
 def test_a_surrogate_pair_cut_between_chunks_does_not_stop_the_stream():
     body = stream([chunk("HALF"), status("COMPLETED")]).replace(b"HALF", rb"\ud83d")
     assert read(body)[1].status.phase == "completed"

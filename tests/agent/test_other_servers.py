@@ -5,6 +5,7 @@ import json
 
 import httpx2
 import pytest
+from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -191,6 +192,14 @@ async def test_other_requests_and_their_streams_are_left_alone(body):
         response = httpx2.post(url, content=body, headers={"Last-Event-ID": "t:1"})
     assert response.content == b"data: x\n\n" + body
     assert "midstream-location" not in response.headers
+
+
+async def test_it_can_be_added_as_middleware(desk, binding):
+    app = FastAPI(routes=agent_app(desk).routes)
+    app.add_middleware(ResumableAgent, hub=Hub("memory://"))
+    with serving(app) as url:
+        first = await Caller(url, binding).send("1")
+        assert (await Caller(url, binding).subscribe(first.task_id, 0)).events == first.events[1:]
 
 
 async def test_include_narrows_the_requests_that_are_taken():

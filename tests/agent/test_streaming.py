@@ -126,7 +126,7 @@ async def test_a_send_during_a_turn_is_not_logged_a_second_time(url, gate):
         async with caller.subscribing(first.task_id, 2) as replay:
             second = asyncio.create_task(caller.send("1", first.task_id))
             # The agent queues the message in silence, so there is nothing to wait for.
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(0.6)
             gate.open()
             await replay.read()
     assert (await second).story.endswith("working 1 completed")

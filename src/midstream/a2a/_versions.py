@@ -57,12 +57,17 @@ def unwrap(result: object) -> tuple[str, Json] | None:
         return "artifactUpdate", result
     if "status" in result and ("taskId" in result or "id" in result):
         return "statusUpdate" if "taskId" in result else "task", result
-    if "messageId" in result:
+    if _is_message(result):
         return "message", result
     for key, fields in result.items():
-        if key in _KINDS and isinstance(fields, dict):
+        # Other protocols have a "message" too, such as Anthropic's `message_start`.
+        if key in _KINDS and isinstance(fields, dict) and (key != "message" or _is_message(fields)):
             return key, fields
     return None
+
+
+def _is_message(fields: Json) -> bool:
+    return "messageId" in fields or "parts" in fields
 
 
 def is_v03_rest(key: str, event: Json) -> bool:

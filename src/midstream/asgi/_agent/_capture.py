@@ -17,12 +17,15 @@ from midstream.hub._endings import failure
 from midstream.hub._ids import label
 from midstream.sse._encoding import encode_json
 from midstream.sse._fields import parse_frame
+from midstream.sse._framing import LF
 
 logger = logging.getLogger("midstream.asgi")
 
 STOPPED_EARLY = failure("The agent's stream stopped before its task finished or asked for input.")
 
 _FITS_EVENT_ID = re.compile(r"[^\r\n\0\ud800-\udfff]+")
+# Most events begin so, with or without a JSON-RPC envelope, and need not be parsed.
+_ARTIFACT_UPDATE = re.compile(rb'data: \{[^{]*(?:\{[^{]*)?"artifact(?:Update)?": ?\{')
 
 # Takes a task's id and context id, and gives the seq of the turn's first event if it is indexed.
 Numbering = Callable[[str, object], Awaitable[int | None]]
@@ -70,6 +73,14 @@ class TaskCapture(Capture):
         if self._numbering is not None:
             self._waiting.append(event)
             return True
+        appender = self._appender
+        event_id = f"{self._name}:{self._base + appender.next_seq}"
+        if _ARTIFACT_UPDATE.match(event) and LF not in event:
+            self._end.see("artifactUpdate", {})
+            return appender.add(frame(encode_json(msgspec.Raw(event[6:])), event_id))
+        return appender.add(self._follow_and_frame(event, event_id))
+
+    def _follow_and_frame(self, event: bytes, event_id: str) -> bytes:
         fields = parse_frame(event)
         data = fields.data or b""
         head = b"" if fields.event is None else b"event: %b\n" % fields.event
@@ -80,8 +91,7 @@ class TaskCapture(Capture):
         if (payload := load_object(data)) is not None:
             self._follow(payload)
             data = encode_json(msgspec.Raw(data))
-        event_id = f"{self._name}:{self._base + self._appender.next_seq}"
-        return self._appender.add(head + frame(data, event_id))
+        return head + frame(data, event_id)
 
     async def _flush(self) -> None:
         if self._numbering is None or not self._waiting:

@@ -30,7 +30,9 @@ logger = logging.getLogger("midstream.asgi")
 
 # A client may answer `input-required` before the stream that asked has ended, which background
 # tasks can delay by a second.
-_HANDOVER = 3.0
+_HANDOVER = 2.0
+# The task's store may not know yet that input was asked for.
+_HANDOVER_WHILE_WORKING = 0.25
 
 
 class CallMeta(Meta, kw_only=True):
@@ -110,7 +112,9 @@ class TurnExchange(CallExchange):
             self._opens_task = task.is_not_found  # 0.3 servers let a client choose the id
         elif not is_terminal(state := state_of(task)):
             index = await self._index(call.task_id, task.get("contextId"))
-            self._claim = await index.claim(_HANDOVER if ends_turn(state) else 0)
+            self._claim = await index.claim(
+                _HANDOVER if ends_turn(state) else _HANDOVER_WHILE_WORKING
+            )
             self._overlaps = self._claim is None
 
     async def _on_start(self, message: Message) -> None:

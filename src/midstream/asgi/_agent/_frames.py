@@ -13,13 +13,13 @@ from midstream.hub import Reply
 from midstream.hub._cursor import Cursor, Failure
 from midstream.hub._reply import Frames, stream_body, stream_reply
 from midstream.hub._session import Session
-from midstream.hub._store import Record
+from midstream.hub._store import Ending, Record
 from midstream.sse import event_id, parse_event_id
 
 
-def served_id(frames: bytes) -> tuple[str, int]:
-    """The id that clients see on the last of these logged frames."""
-    return parse_event_id(frames[frames.rindex(b"\nid: ") + 5 : -2].decode())
+def served_id(frame: bytes) -> tuple[str, int]:
+    """The id that clients see, which is on a logged frame's last line."""
+    return parse_event_id(frame.rpartition(b"\n")[2].removeprefix(b"id: ").decode())
 
 
 async def last_event(session: Session, stream_id: str, record: Record) -> tuple[int, bytes] | None:
@@ -28,13 +28,13 @@ async def last_event(session: Session, stream_id: str, record: Record) -> tuple[
     if page is None or not page.segments:
         return None
     segment = page.segments[-1]
-    return segment.end - 1, segment.data.rsplit(b"\n\n", 2)[-2] + b"\n\n"
+    return segment.end - 1, segment.data.rsplit(b"\n\n", 2)[-2]
 
 
 class EventCursor:
     """Reads one stream, written for `source`, as the answer to the request of `envelope`.
 
-    `next_id` is the id of the first event to come. The stream's failure is one more event, and
+    `first_id` is the id of the first event to come. The stream's failure is one more event, and
     `spent` says that the reader has had that too.
     """
 
@@ -43,7 +43,7 @@ class EventCursor:
         cursor: Cursor,
         source: Envelope,
         envelope: Envelope,
-        next_id: tuple[str, int],
+        first_id: tuple[str, int],
         *,
         spent: bool = False,
     ) -> None:
@@ -52,7 +52,8 @@ class EventCursor:
         self._cursor = cursor
         self._envelope = envelope
         self._restate = None if source == envelope else partial(envelope.restate, source=source)
-        self._next_id = next_id
+        self._first_id = first_id
+        self._last_line = b""
         self._spent = spent
 
     async def read(self) -> bytes | None:
@@ -64,16 +65,22 @@ class EventCursor:
             if failure.seq is None:
                 raise
             self._spent = True
-            error = self._envelope.error(500, failure.ending.type, failure.ending.message)
-            return self._envelope.error_event(error, event_id(*self._next_id))
+            return self._error_event(failure.ending)
         if not logged:
             return logged
-        name, seq = served_id(logged)
-        self._next_id = name, seq + 1
         frames = [frame.partition(b"\n")[2] for frame in logged.split(b"\n\n")]
+        self._last_line = frames[-2].rpartition(b"\n")[2]
         if self._restate is None:
             return b"\n\n".join(frames)
         return b"".join(map(self._restate, frames[:-1]))
+
+    def _error_event(self, ending: Ending) -> bytes:
+        name, seq = self._first_id
+        if self._last_line:
+            name, last_seq = served_id(self._last_line)
+            seq = last_seq + 1
+        error = self._envelope.error(500, ending.type, ending.message)
+        return self._envelope.error_event(error, event_id(name, seq))
 
 
 def events_reply(

@@ -28,7 +28,10 @@ POLL = 0.02
 
 
 class Turn(msgspec.Struct, frozen=True):
-    """An entry of the index. Event `n` of the turn's stream has the task's seq `base + n`."""
+    """An entry of the index. Event `n` of the turn's stream has the task's seq `base + n`.
+
+    Stores keep this, and the calls in their streams' `meta`, so a new field needs a default.
+    """
 
     stream_id: str
     base: int
@@ -114,12 +117,15 @@ class Claim:
     is_empty: bool
 
     async def add_turn(self, stream_id: str, call: Call, *, opens_task: bool) -> int:
-        """Commit the turn's entry, and return its base."""
+        """Write the turn's entry, and return its base."""
         base = 0 if opens_task and self.is_empty else await self._next_seq()
         appender = self.appender
         if appender.accepting:
             appender.add(encode(Turn(stream_id, base, call.envelope, call.message_id)))
-            await appender.flush()
+            # If a first entry were lost, the next turn would start from the clock, so it need not
+            # be waited for: it is committed with the turn's first event or before.
+            if not self.is_empty:
+                await appender.flush()
         if not appender.accepting:
             raise StoreUnavailable("the task's index could not be written")
         return base
