@@ -37,7 +37,7 @@ class Connections(AsyncExitStack):
 @contextmanager
 def locked(path, timeout=20):
     """Holds a SQLite file's write lock, as another program might."""
-    with closing(sqlite3.connect(path, timeout, isolation_level=None)) as db:
+    with closing(sqlite3.connect(path, timeout=timeout, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         yield
 

@@ -114,11 +114,11 @@ class Reader(Worker[Snapshot]):
     def _poll(self, db: sqlite3.Connection) -> None:
         sql = """
             SELECT max(number),
-                group_concat(written) FILTER (WHERE author != ?1 AND ?3),
-                group_concat(stopped) FILTER (WHERE author != ?1)
-            FROM changes WHERE number > ?2
+                group_concat(written) FILTER (WHERE author != :me AND :watching),
+                group_concat(stopped) FILTER (WHERE author != :me)
+            FROM changes WHERE number > :seen
         """
-        parameters = self._author, self._seen, bool(self.watched)
+        parameters = {"me": self._author, "seen": self._seen, "watching": bool(self.watched)}
         [(last, written, stopped)] = db.execute(sql, parameters)
         if last is None:
             return

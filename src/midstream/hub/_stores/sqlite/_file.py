@@ -113,9 +113,9 @@ def open_for_reading(path: str) -> sqlite3.Connection:
     return _connect(path, "query_only = ON", "temp_store = MEMORY")
 
 
-def scalar(db: sqlite3.Connection, sql: str, *parameters: object) -> Any:
+def scalar(db: sqlite3.Connection, sql: str, *parameters: object, **named: object) -> Any:
     """The first column of the first row, or `None` without one."""
-    rows = db.execute(sql, parameters).fetchall()
+    rows = db.execute(sql, named or parameters).fetchall()
     return rows[0][0] if rows else None
 
 
@@ -176,7 +176,7 @@ def _code(error: Exception) -> int:
 def _connect(path: str, *pragmas: str, mode: str = "rw") -> sqlite3.Connection:
     uri = f"{Path(path).as_uri()}?mode={mode}"
     db = sqlite3.connect(
-        uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
     )
     try:
         for pragma in pragmas:

@@ -16,9 +16,9 @@ from midstream.hub._stores.sqlite._segments import Segments
 
 SECOND = 1_000_000  # the file's times are microseconds
 
-# The streams named in the JSON list ?1 that have not expired at the time ?2.
+# The streams that a JSON list of ids names, and that have not expired at a time.
 LISTED = """
-    json_each(?1) AS listed CROSS JOIN streams ON streams.id = listed.value AND expires_at > ?2
+    json_each(?) AS listed CROSS JOIN streams ON streams.id = listed.value AND expires_at > ?
 """
 
 

@@ -23,13 +23,13 @@ _QUIET_AFTER = SECOND
 
 _EXPIRED = """
     SELECT id FROM streams INDEXED BY ended_streams
-    WHERE ended_at IS NOT NULL AND expires_at <= ?1
+    WHERE ended_at IS NOT NULL AND expires_at <= :now
     UNION ALL
-    SELECT id FROM streams INDEXED BY running_streams WHERE ended_at IS NULL AND expires_at <= ?1
+    SELECT id FROM streams INDEXED BY running_streams WHERE ended_at IS NULL AND expires_at <= :now
 """
 # The last change stays, so that its number is not used again.
 _OLD_CHANGES = """
-    changes WHERE abs(at - ?1) > ?2 AND number < (SELECT max(number) FROM changes)
+    changes WHERE abs(at - :now) > :kept AND number < (SELECT max(number) FROM changes)
 """
 
 
@@ -39,15 +39,15 @@ def is_due(snapshot: Snapshot) -> bool:
         SELECT EXISTS ({_EXPIRED}) OR EXISTS (SELECT 1 FROM garbage)
             OR EXISTS (SELECT 1 FROM {_OLD_CHANGES})
     """
-    return bool(scalar(snapshot.db, sql, snapshot.now, _CHANGES_KEPT))
+    return bool(scalar(snapshot.db, sql, now=snapshot.now, kept=_CHANGES_KEPT))
 
 
 def expire(transaction: Transaction) -> bool:
     """Remove some of what is no longer needed, and say whether more may be left."""
     db, now = transaction.db, transaction.now
-    db.execute(f"DELETE FROM {_OLD_CHANGES}", (now, _CHANGES_KEPT))
+    db.execute(f"DELETE FROM {_OLD_CHANGES}", {"now": now, "kept": _CHANGES_KEPT})
     sql = f"SELECT json_group_array(id) FROM ({_EXPIRED} LIMIT {_STEP_STREAMS})"
-    if expired := json.decode(scalar(db, sql, now)):
+    if expired := json.decode(scalar(db, sql, now=now)):
         transaction.remove(expired)
     if not scalar(db, "SELECT 1 FROM garbage LIMIT 1"):
         return False
@@ -80,7 +80,7 @@ def shrink_log(db: sqlite3.Connection, path: str) -> None:
 def _collect_garbage(db: sqlite3.Connection) -> None:
     began = clock()
     while (key := scalar(db, "SELECT min(stream) FROM garbage")) is not None:
-        oldest = "FROM packs WHERE stream = ?1 ORDER BY next LIMIT"
+        oldest = "FROM packs WHERE stream = :key ORDER BY next LIMIT"
         db.execute(
             f"""
             DELETE FROM packs WHERE rowid IN (
@@ -88,10 +88,11 @@ def _collect_garbage(db: sqlite3.Connection) -> None:
                 WHERE size < (SELECT size {oldest} 1) + {_STEP_BYTES}
             )
             """,
-            (key,),
+            {"key": key},
         )
         db.execute(
-            f"DELETE FROM garbage WHERE stream = ?1 AND NOT EXISTS (SELECT 1 {oldest} 1)", (key,)
+            f"DELETE FROM garbage WHERE stream = :key AND NOT EXISTS (SELECT 1 {oldest} 1)",
+            {"key": key},
         )
         if not 0 <= clock() - began < _STEP_TIME:
             break
