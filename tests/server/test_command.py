@@ -1,5 +1,6 @@
 """The options of `midstream serve`, and how it refuses to start."""
 
+import inspect
 import resource
 import socket
 import stat
@@ -9,8 +10,12 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from midstream.asgi import Resumable
 from midstream.cli._main import cli
+from midstream.cli._serve import serve
+from midstream.hub import Hub
 from tests.server.scripted import Asking, refusing_port
+from tests.support.environment import ROOT
 from tests.support.serve import COMMAND, Serve, environment
 
 
@@ -87,6 +92,22 @@ def test_variables_set_options_and_the_command_line_wins(upstream):
         assert server.token == "a&b=c+d"
         assert "midstream_readers" in server.metrics()
         assert server.log == ""
+
+
+def test_the_defaults_are_those_of_the_hub_and_the_middleware():
+    options = serve.make_context("serve", []).params
+    library = {**inspect.signature(Hub).parameters, **inspect.signature(Resumable).parameters}
+    names = options.keys() & library.keys()
+    assert len(names) == 9
+    assert {name: options[name] for name in names} == {
+        name: library[name].default for name in names
+    }
+
+
+def test_the_manual_names_every_option():
+    manual = (ROOT / "docs/serve.md").read_text(encoding="utf-8")
+    flags = [(option.secondary_opts or option.opts)[0] for option in serve.params]
+    assert [flag for flag in flags if f"`{flag}" not in manual] == []
 
 
 def test_the_default_store_is_private(relay):

@@ -3,13 +3,17 @@
 import gzip
 import json
 import os
+import subprocess
 from http.client import IncompleteRead
 
 import pytest
 
 from tests.server.scripted import CHUNKED, SSE, Asking, refusing_port
 from tests.server.streams import error_of
+from tests.support.environment import program
+from tests.support.models import CALLERS, TEXT, MockModel
 from tests.support.serve import Serve
+from tests.support.servers import serving
 
 MIB = 2**20
 
@@ -173,3 +177,16 @@ def test_a_header_that_is_not_utf8_does_not_break_the_request(relay, upstream):
     asking = Asking(relay, "/", "X-Name: caf\udce9")
     upstream.call().answer(b"fine")
     assert asking.body() == b"fine"
+
+
+def test_an_https_upstream_is_verified(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = [program("openssl"), *options.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    with serving(MockModel(), ssl_keyfile=key, ssl_certfile=certificate) as url:
+        secure = url.replace("http:", "https:")
+        with Serve("--upstream", secure) as server:
+            assert b"certificate is not trusted" in Asking(server).body()
+        with Serve("--upstream", secure, env={"SSL_CERT_FILE": str(certificate)}) as server:
+            assert CALLERS[0].text(CALLERS[0].call(server.url)) == TEXT

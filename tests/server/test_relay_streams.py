@@ -2,7 +2,9 @@
 
 import gzip
 import os
+import sys
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -194,3 +196,20 @@ def test_the_limits_reach_the_hub_and_the_middleware(upstream):
         call.send(b"data: %02000d\n\n" % 0)
         assert "larger than the server's limit" in outcome(asking.body())[1]["message"]
         assert Asking(server, asking.location).response.status == 410
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks at another process's sockets")
+def test_a_stalled_reader_loses_its_socket_and_can_resume(upstream):
+    with Serve("--upstream", upstream.url, "--stall-timeout", 0.5) as server:
+
+        def sockets():
+            return sum(
+                file.is_socket() for file in Path(f"/proc/{server.process.pid}/fd").iterdir()
+            )
+
+        idle = sockets()
+        stalled = Asking(server)
+        upstream.call().stream(b"data: %b\n\ndata: last\n\n" % (b"x" * 20_000_000)).end()
+        location = stalled.location
+        wait_until(lambda: sockets() == idle)
+        assert outcome(Asking(server, f"{location}&after=0").body()) == (["last"], None)

@@ -13,6 +13,7 @@ import openai
 import pytest
 
 from midstream.client import AsyncClient, Client
+from tests.server.scripted import Asking
 from tests.server.streams import statuses
 from tests.support.models import CALLERS, TEXT, MockModel
 from tests.support.proxy import CLOSE, CUT, RESET, STALL, FaultyProxy
@@ -46,16 +47,16 @@ def server(served_model):
         yield server
 
 
-def call_until(done, first_url, expected):
+def call_until(done, url, expected):
     """Calls each SDK, sync and async, in rounds until `done()`. Returns how many calls it made."""
 
     async def acall(caller):
         async with AsyncClient() as client:
-            return await caller.acall(first_url, client)
+            return await caller.acall(url, client)
 
     def call(caller):
         with Client() as client:
-            return caller.call(first_url, client)
+            return caller.call(url, client)
 
     calls = 0
     with ThreadPoolExecutor(2 * len(CALLERS)) as pool:
@@ -133,13 +134,15 @@ def test_a_reader_outlives_one_of_two_workers(model):
         assert model.calls.total() == 1
 
 
-@each_caller
-def test_a_stock_sdk_reads_through_heartbeats(server, model, caller):
-    model.words, model.delay = ["one"], 1.3 * HEARTBEAT
-    with ThreadPoolExecutor() as pool:
-        direct = pool.submit(caller.call, model.url)
-        relayed = pool.submit(asyncio.run, caller.acall(server.url))
-        assert caller.call(server.url) == relayed.result() == direct.result()
+def test_stock_sdks_read_through_heartbeats(server, model):
+    model.words = ["one"]
+    direct = [caller.call(model.url) for caller in CALLERS]
+    model.delay = 1.5 * HEARTBEAT
+    with ThreadPoolExecutor(2 * len(CALLERS)) as pool:
+        answers = [pool.submit(caller.call, server.url) for caller in CALLERS]
+        answers += [pool.submit(asyncio.run, caller.acall(server.url)) for caller in CALLERS]
+        assert b"\n\n: keep-alive\n" in Asking(server, "/v1/chat/completions").body()
+        assert [answer.result() for answer in answers] == direct * 2
 
 
 @each_caller

@@ -3,10 +3,11 @@
 import os
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -30,8 +31,8 @@ class Serve:
         with Serve("--upstream", url, "--workers", 2) as server:
             ...  # server.url, .token, .log, .metrics(), .worker_pids
 
-    Its default store is in `directory`, which is temporary. `stop` and `kill` end it, and `start`
-    brings it back on the same port and store. `env` adds variables.
+    `store` is the URL of its default store, in the temporary `directory`. `stop` and `kill` end
+    it, and `start` brings it back on the same port and store. `env` adds variables.
     """
 
     def __init__(self, *arguments, env=None):
@@ -42,7 +43,6 @@ class Serve:
         self._temporary = tempfile.TemporaryDirectory(prefix="midstream-test-")
         self.directory = Path(self._temporary.name)
         self.store = f"sqlite:///{self.directory}/midstream/streams.db"
-        """The URL of its default store, for a `Hub` that looks on."""
 
     def __enter__(self):
         try:
@@ -106,8 +106,11 @@ class Serve:
         """Pauses the other workers, so that this one takes the block's new connections."""
         others = self.worker_pids
         chosen = others.pop(index)
-        for pid in others:
-            os.kill(pid, signal.SIGSTOP)
+        # Holding the default store's lock, so that none is paused with it.
+        with closing(sqlite3.connect(self.store.removeprefix("sqlite:///"), timeout=20)) as store:
+            store.execute("BEGIN IMMEDIATE")
+            for pid in others:
+                os.kill(pid, signal.SIGSTOP)
         try:
             yield chosen
         finally:
