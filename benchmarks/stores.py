@@ -1,7 +1,8 @@
 """The shared stores through `Hub`: committed events a second, latency, and the cost of a resume.
 
 Rates and latencies are wall-clock figures, since they include waiting for the disk and for Redis.
-They need a quiet machine. CPU figures are the hub's process alone, without the Redis server.
+They need a quiet machine. A rate is the best of three rounds, and a p99 their median.
+CPU figures are the hub's process alone, without the Redis server.
 """
 
 import asyncio
@@ -40,15 +41,17 @@ def measure(options: Options, store: str, url: str) -> Iterator[Row]:
         store, f"committed, {STREAMS} streams", rate, "events/s", goal=THROUGHPUT_GOALS[store]
     )
 
-    count = options.size(10 * RATE)
+    count = options.size(5 * RATE)
     paced = f"{STREAMS * RATE:,} events/s"
-    started = time.process_time()
-    delays = uvloop.run(latency(url, STREAMS, count, elsewhere=False))
-    cpu = (time.process_time() - started) / len(delays)
-    yield cost(f"{paced}, written and read", cpu * 1e6, "µs CPU/event")
-    yield cost(f"{paced}, p99, same process", p99(delays) * 1000, "ms", 25)
-    delays = uvloop.run(latency(url, STREAMS, count, elsewhere=True))
-    yield cost(f"{paced}, p99, another process", p99(delays) * 1000, "ms", 50)
+    for place, elsewhere, goal in (("same", False, 25), ("another", True, 50)):
+        started = time.process_time()
+        rounds = [uvloop.run(latency(url, STREAMS, count, elsewhere=elsewhere)) for _ in range(3)]
+        cpu = (time.process_time() - started) / sum(map(len, rounds))
+        yield cost(
+            f"{paced}, p99, {place} process", statistics.median(map(p99, rounds)) * 1000, "ms", goal
+        )
+        if not elsewhere:
+            yield cost(f"{paced}, written and read", cpu * 1e6, "µs CPU/event")
 
     for place, elsewhere in (("same", False), ("another", True)):
         delays = uvloop.run(latency(url, 1, 2 * RATE, elsewhere=elsewhere))

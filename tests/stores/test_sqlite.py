@@ -13,11 +13,13 @@ from midstream.hub._endings import COMPLETED, WRITER_LOST
 from midstream.hub._limits import KIB, MIB
 from midstream.hub._store import Write
 from midstream.hub._stores.sqlite import _connections, _sweep, _worker
+from midstream.hub._stores.sqlite._file import scalar
 from midstream.hub._stores.sqlite._transaction import Transaction
 from tests.stores.connections import (
     TOKEN,
     Connections,
     appending,
+    blocks_writes,
     fill,
     forcing,
     locked,
@@ -207,6 +209,20 @@ async def test_a_large_stream_is_removed_in_steps_between_appends(store, path, m
         counts.append(await store._reader.call_bare(packs))
     assert counts == list(range(24, -1, -2))
     assert len(await segments_of(store, "live")) == 12
+
+
+async def test_the_log_stays_short_and_no_commit_can_overlap_a_checkpoint(store, url, path):
+    lock_was_held = []
+
+    def on_statement(statement):
+        if "wal_checkpoint" in statement:
+            lock_was_held.append(blocks_writes(url))
+
+    await store._writer.call_bare(lambda db: db.set_trace_callback(on_statement))
+    assert await store._writer.call_bare(lambda db: scalar(db, "PRAGMA wal_autocheckpoint")) == 0
+    await fill(store, "s", [segment(seq, size=MIB) for seq in range(20)])
+    assert path.with_name("streams.db-wal").stat().st_size < 6 * MIB
+    assert set(lock_was_held) == {True}
 
 
 async def test_an_idle_store_is_not_written_and_seldom_polled(store, monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec import DecodeError, json
 
 from midstream.hub._limits import Limits
-from midstream.hub._stores.sqlite import _file
+from midstream.hub._stores.sqlite import _file, _wal
 from midstream.hub._stores.sqlite._file import as_json, explain, is_busy
 from midstream.hub._stores.sqlite._snapshot import Snapshot, clock
 from midstream.hub._stores.sqlite._transaction import Transaction
@@ -35,6 +35,13 @@ class Writer(Worker[Transaction]):
             self.path = _file.prepare(self.path)
             self._prepared = True
         return _file.open_for_writing(self.path)
+
+    def tick(self) -> float:
+        with suppress(sqlite3.Error, OSError):  # it is tried again after the next commit
+            if self._prepared and _wal.is_long(self.path):
+                with self.handle as db:
+                    _wal.checkpoint(db, self.path)
+        return super().tick()
 
     def serve(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         try:

@@ -17,7 +17,7 @@ APPLICATION_ID = int.from_bytes(b"mids")
 FORMAT = 1
 
 PAGE_BYTES = 4096
-WAL_BYTES = 16 * MIB  # a larger write-ahead log is cut back
+WAL_BYTES = 4 * MIB  # a longer write-ahead log is due for a checkpoint
 
 _OLDEST_SQLITE = (3, 33)  # for UPDATE FROM
 # Checking every page of a larger file would delay each start by seconds.
@@ -103,6 +103,7 @@ def open_for_writing(path: str) -> sqlite3.Connection:
         path,
         "journal_mode = WAL",
         "synchronous = FULL",
+        "wal_autocheckpoint = 0",
         f"journal_size_limit = {WAL_BYTES}",
         "secure_delete = FAST",  # some builds would write every freed page again, as zeros
         "temp_store = MEMORY",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from midstream.hub._limits import Limits
 from midstream.hub._store import Note, Page, Record, Write
-from midstream.hub._stores.sqlite import _sweep
+from midstream.hub._stores.sqlite import _sweep, _wal
 from midstream.hub._stores.sqlite._connections import Reader, Writer
 from midstream.hub._stores.sqlite._segments import Segments
 
@@ -77,7 +77,7 @@ class SqliteStore:
                     break
                 due = await self._writer.call(_sweep.expire)
             await asyncio.sleep(_SWEEP_PAUSE)
-        await self._writer.call_bare(lambda db: _sweep.shrink_log(db, path))
+        await self._writer.call_bare(lambda db: _wal.shrink(db, path))
 
     def _report(self, stream_ids: set[str]) -> None:
         for stream_id in stream_ids:

@@ -5,7 +5,7 @@ import sqlite3
 from msgspec import json
 
 from midstream.hub._limits import MIB
-from midstream.hub._stores.sqlite._file import PAGE_BYTES, WAL_BYTES, has_room, scalar, size_of
+from midstream.hub._stores.sqlite._file import PAGE_BYTES, has_room, scalar
 from midstream.hub._stores.sqlite._segments import pack_journal
 from midstream.hub._stores.sqlite._snapshot import SECOND, Snapshot, clock
 from midstream.hub._stores.sqlite._transaction import Transaction
@@ -19,7 +19,6 @@ _STEP_TIME = SECOND // 200
 _FREE_SHARE = 1 / 8
 _FREE_PAGES = 32 * MIB // PAGE_BYTES
 _CHANGES_KEPT = 3 * SECOND
-_QUIET_AFTER = SECOND
 
 _EXPIRED = """
     SELECT id FROM streams INDEXED BY ended_streams
@@ -64,17 +63,6 @@ def shrink_file(db: sqlite3.Connection, path: str) -> bool:
     # `execute` would stop after the first page.
     db.executescript(f"PRAGMA incremental_vacuum({_STEP_BYTES // PAGE_BYTES})")
     return bool(scalar(db, "PRAGMA auto_vacuum"))
-
-
-def shrink_log(db: sqlite3.Connection, path: str) -> None:
-    """Fold the write-ahead log into the file and empty it, unless someone is using it just now.
-
-    A log in steady use is kept, since overwriting a file is faster than growing one.
-    """
-    last_change = scalar(db, "SELECT at FROM changes ORDER BY number DESC LIMIT 1") or 0
-    in_use = 0 <= clock() - last_change < _QUIET_AFTER
-    if size_of(f"{path}-wal") > (WAL_BYTES if in_use else 0):
-        scalar(db, "PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _collect_garbage(db: sqlite3.Connection) -> None:
