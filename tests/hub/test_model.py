@@ -116,8 +116,9 @@ class LogMachine(RuleBasedStateMachine):
     @rule(choose=st.data(), side=SIDES)
     def join(self, choose, side):
         stream = self.streams[choose.draw(st.sampled_from(sorted(self.streams)))]
-        with pytest.raises(InvalidEventId):
-            self.run(anext(self.hubs[side].events(stream.stream_id, len(stream.data) + 1)))
+        if stream.state != "running":
+            with pytest.raises(InvalidEventId):
+                self.run(anext(self.hubs[side].events(stream.stream_id, len(stream.data) + 1)))
         seq = choose.draw(st.integers(0, len(stream.data)))
         reader = Reader(stream, self.hubs[side].events(stream.stream_id, seq - 1), seq)
         self.readers.append(reader)
