@@ -18,6 +18,9 @@ def is_last_frame(frame: bytes) -> bool:
         except StreamFailed:
             return True
         except MidstreamError:
+            # Anthropic's first event has a `message`, and must not be tried as an agent's reply.
+            if model.dialect:
+                return False
             continue
         # A chat chunk finishes its own choice, while others may run on.
         return model.dialect != "chat"

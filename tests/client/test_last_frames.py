@@ -1,0 +1,23 @@
+import pytest
+
+from midstream.client._endings import is_last_frame
+from midstream.sse import split_frames
+from tests.support.environment import shared
+from tests.support.models import WORDS, anthropic_frames, chat_frames, responses_frames
+
+
+@pytest.mark.parametrize("make_frames", [chat_frames, anthropic_frames, responses_frames])
+def test_only_the_last_frame_of_an_answer_is_taken_for_its_end(make_frames):
+    *earlier, last = (frame.strip() for frame in make_frames(WORDS))
+
+    assert [frame for frame in earlier if is_last_frame(frame)] == []
+    assert is_last_frame(last)
+
+
+@pytest.mark.parametrize("folder", ["chat", "responses", "anthropic", "gemini"])
+def test_no_recording_is_taken_to_end_in_its_first_half(folder):
+    for recording in shared(f"recordings/{folder}").glob("*.sse"):
+        frames, _ = split_frames(recording.read_text(encoding="utf-8"))
+        first_half = frames[: min(len(frames) // 2, 30)]
+
+        assert not any(is_last_frame(frame.encode()) for frame in first_half), recording.name
