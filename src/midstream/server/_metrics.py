@@ -1,5 +1,6 @@
 """The hub's activity as Prometheus metrics."""
 
+import asyncio
 import os
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -29,6 +30,9 @@ class Metrics(Observer):
         self._readers = Gauge(
             "midstream_readers", "Connected readers.", multiprocess_mode="livesum", registry=own
         )
+        self._tasks = Gauge(
+            "midstream_tasks", "Live asyncio tasks.", multiprocess_mode="livesum", registry=own
+        )
         self._resumes = Counter(
             "midstream_resumes", "Readers that began after an event id.", registry=own
         )
@@ -49,6 +53,10 @@ class Metrics(Observer):
 
     def render(self) -> bytes:
         return generate_latest(self._exposed)
+
+    def count_tasks(self) -> None:
+        """Each worker calls this now and then, since a scrape reaches only one of them."""
+        self._tasks.set(len(asyncio.all_tasks()))
 
     def first_event(self, seconds: float) -> None:
         self._first_events.observe(seconds)

@@ -30,7 +30,7 @@ class Service:
     """`app` is what the server runs. Make it on the server's event loop."""
 
     def __init__(self, settings: Settings, *, public: bool) -> None:
-        metrics = Metrics(shared=settings.workers > 1)
+        self.metrics = metrics = Metrics(shared=settings.workers > 1)
         self.hub = make_hub(settings, metrics)
         self._source = (
             Replay(settings.recording, settings.rate)

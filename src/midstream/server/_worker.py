@@ -21,6 +21,7 @@ logger = logging.getLogger("midstream.server")
 
 # Longer than proxies and SDKs keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE = 75
+_TICKS_PER_SECOND = 10  # uvicorn's
 # What readers get to take their last events, before and after the hub is closed.
 _LAST_WORDS = 0.5
 # The most that a shutdown adds to the grace period, when the store does not answer.
@@ -89,6 +90,8 @@ class _Worker(uvicorn.Server):
         self._overseer.ready()
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SECOND == 0:
+            self._service.metrics.count_tasks()
         return await super().on_tick(counter) or self._overseer.is_gone()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
