@@ -1,0 +1,141 @@
+"""Compares what each reader got with what the upstream sent and the faults that were injected."""
+
+from bisect import bisect
+
+from midstream.hub import _endings
+from soak.levels import leaks
+from soak.records import COMPLETED, HUNG, LEFT, NO_ANSWER, NOT_RESUMABLE, Anomaly, refused
+from soak.settings import SERVER_FAULTS, Kind
+
+SOURCE_FAILED = _endings.SOURCE_FAILED.message
+CANCELLED = _endings.CANCELLED.message
+UNKNOWN = ("The stream is unknown, expired or deleted.", refused(404))
+
+# The faults that may cause each ending. A quick restart of Redis with all its data excuses none.
+CAUSES = {
+    _endings.SHUT_DOWN.message: {Kind.TERM},
+    _endings.WRITER_LOST.message: {Kind.KILL, Kind.OUTAGE, Kind.ROLLBACK},
+    _endings.STORE_LOST.message: {Kind.OUTAGE},
+    _endings.TAIL_LOST.message: {Kind.ROLLBACK},
+    refused(400): {Kind.ROLLBACK},
+    **{ending: {Kind.WIPE, Kind.ROLLBACK} for ending in UNKNOWN},
+}
+
+
+def check(run):
+    """Every `Anomaly` of a run."""
+    anomalies = [Anomaly("crash", mishap) for mishap in run.mishaps] + leaks(run)
+    for stream in run.streams:
+        anomalies += [
+            Anomaly(kind, f"stream {stream.number}: {detail}")
+            for kind, detail in _check_stream(run, stream)
+        ]
+    return anomalies
+
+
+def _check_stream(run, stream):
+    if stream.requests > 1 or (stream.id and not stream.requests):
+        yield "requests", f"the upstream was asked {stream.requests} times"
+    for reading in stream.readings:
+        yield from _check_events(stream, reading)
+        yield from _check_ending(run, stream, reading)
+    last_seen = max(reading.ended_at for reading in stream.readings)
+    if any(fault.kind is Kind.ROLLBACK for fault in _faults_on(run, stream, last_seen)):
+        return  # An ending that one reader saw may be gone for the next, and so may a cancellation.
+    # An error without an id is not in the log: it tells how far that one reader came.
+    views = {
+        (len(reading.ids), reading.ending)
+        for reading in stream.readings
+        if reading.ending == COMPLETED or reading.error_id
+    }
+    furthest = max(len(reading.ids) for reading in stream.readings)
+    if len(views) > 1 or any(count < furthest for count, _ in views):
+        seen = [(len(reading.ids), reading.ending) for reading in stream.readings]
+        yield "disagreement", f"its readers saw {seen}"
+    confirmed_at = stream.cancel_confirmed_at
+    if confirmed_at and stream.stopped_at > confirmed_at + run.settings.lease:
+        yield "ignored cancel", "the upstream ran on after a DELETE was confirmed"
+
+
+def _check_events(stream, reading):
+    """A reader's events must be the upstream's first ones, with ids that count from 0."""
+    sent, got = stream.digests, reading.digests
+    for index, (id, digest) in enumerate(zip(reading.ids, got, strict=True)):
+        if index < len(sent) and digest == sent[index]:
+            if id == f"{stream.id}:{index}":
+                continue
+            yield "changed", f"event {index} has the id {id}"
+        elif digest not in sent:
+            yield "changed", f"event {index} is none that the upstream sent"
+        elif digest in got[:index]:
+            yield "duplicate", f"event {sent.index(digest)} came again"
+        elif sent[index] in got:
+            yield "reordering", f"event {sent.index(digest)} came before event {index}"
+        else:
+            yield "loss", f"event {index} was skipped"
+        return
+
+
+def _check_ending(run, stream, reading):
+    ending, count = reading.ending, len(reading.ids)
+    told = f"{ending!r} after {count} of {len(stream.digests)} events"
+    faults = _faults_on(run, stream, reading.ended_at)
+    if ending == HUNG:
+        yield "hang", f"nothing for {run.settings.patience:g} s after {count} events"
+    elif ending == COMPLETED:
+        if not stream.finished or count < len(stream.digests):
+            yield "false success", told
+    elif not _is_explained(run, stream, reading, faults):
+        yield "unexplained ending", f"{told}; faults: {[fault.kind.value for fault in faults]}"
+    elif count < _events_owed(run, stream, reading, faults):
+        yield "loss", told
+    elif reading.error_id not in (None, f"{stream.id}:{count}") and not any(
+        fault.kind is Kind.ROLLBACK for fault in faults
+    ):
+        yield "loss", f"{told}, with the id {reading.error_id}"
+
+
+def _is_explained(run, stream, reading, faults):
+    ending = reading.ending
+    if ending == LEFT:
+        return len(reading.ids) == stream.script.leave_after
+    if ending == SOURCE_FAILED:
+        return stream.broke
+    if ending == CANCELLED:
+        return stream.cancel_sent_at is not None and stream.cancel_sent_at < reading.ended_at
+    if ending == NO_ANSWER:
+        return any(fault.kind in SERVER_FAULTS for fault in faults)
+    if ending == NOT_RESUMABLE:
+        return any(fault.kind not in SERVER_FAULTS for fault in faults)
+    if ending in UNKNOWN:  # A rollback takes only the streams that were new.
+        oldest = stream.asked_at + run.settings.lag
+        faults = [fault for fault in faults if fault.kind is Kind.WIPE or fault.began < oldest]
+    return any(_effect(run, fault) in CAUSES.get(ending, ()) for fault in faults)
+
+
+def _events_owed(run, stream, reading, faults):
+    """How many events must come before an error that is in the log."""
+    if reading.error_id is None:
+        return 0
+    if reading.ending == SOURCE_FAILED:
+        return len(stream.digests)
+    troubles = [fault.began for fault in faults] + [stream.cancel_sent_at or reading.ended_at]
+    return bisect(stream.sent_at, min(troubles) - run.settings.lag)
+
+
+def _faults_on(run, stream, until):
+    """The faults that hit the stream's writer or store while it ran, or wiped it afterwards."""
+    return [
+        fault
+        for fault in run.faults
+        if fault.server in (None, stream.server)
+        and stream.asked_at < fault.ended
+        and fault.began < until
+        and (fault.kind is Kind.WIPE or fault.began < stream.stopped_at + run.settings.lag)
+    ]
+
+
+def _effect(run, fault):
+    """A restart is an outage if it was so slow that a lease could lapse."""
+    slow = fault.ended - fault.began > run.settings.lease / 2
+    return Kind.OUTAGE if slow and fault.kind in (Kind.RESTART, Kind.CRASH) else fault.kind

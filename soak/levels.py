@@ -1,0 +1,43 @@
+"""Whether the server that lived to the end, and the store, kept to their size."""
+
+from statistics import median
+
+from soak.records import Anomaly
+
+# What a server opens only once it has streams: connections to the store, and the sample's own.
+_SPARE = {"tasks": 2, "descriptors": 4}
+# The counts follow the server's share of the streams, which swings as the other one is killed.
+_GROWTH = {"memory": 1.1, "tasks": 1.5, "descriptors": 1.5, "store": 1.5}
+
+
+def leaks(run):
+    return leaks_at_rest(run) + [
+        Anomaly("leak", f"{name} grew from {early:,.0f} to {late:,.0f} under a steady load")
+        for name, (early, late) in trends(run).items()
+        if late > early * _GROWTH[name]
+    ]
+
+
+def leaks_at_rest(run):
+    """With no stream left, the server must be as it was before the first."""
+    counts = {name: (getattr(run.fresh, name), getattr(run.at_rest, name)) for name in _SPARE}
+    return [
+        Anomaly("leak", f"{after} {name} at rest, and {before} at the start")
+        for name, (before, after) in counts.items()
+        if after > before + _SPARE[name]
+    ]
+
+
+def trends(run):
+    """The medians of the samples' second quarter and of their last.
+
+    The first quarter is for warming up. There are none if that is too short to fill the store.
+    """
+    samples, quarter = run.samples, len(run.samples) // 4
+    if not samples or samples[quarter].at - samples[0].at < run.settings.retention:
+        return {}
+    parts = samples[quarter : 2 * quarter], samples[-quarter:]
+    return {
+        name: tuple(median(getattr(sample, name) for sample in part) for part in parts)
+        for name in _GROWTH
+    }

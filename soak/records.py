@@ -1,0 +1,93 @@
+"""What happened in a soak, as each party saw it. Times are those of `time.monotonic`."""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from soak.settings import Kind, Script, Settings
+
+# A reading ends in one of these, in an error event's message, or in the words of an exception.
+COMPLETED = "completed"
+LEFT = "closed by its reader"
+HUNG = "hung"
+NO_ANSWER = "no answer to its request"
+NOT_RESUMABLE = "answered without a location"
+
+
+def refused(status):
+    return f"refused with {status}"
+
+
+def digest(name, data):
+    return zlib.crc32(f"{name}\n{data}".encode())
+
+
+@dataclass
+class Reading:
+    ids: list[str | None] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)
+    ending: str = HUNG
+    error_id: str | None = None
+    ended_at: float = 0
+    longest_wait: float = 0
+    reconnections: int = 0
+    stalled: bool = False
+
+
+@dataclass
+class Stream:
+    number: int
+    script: Script
+    # As the readers saw it.
+    asked_at: float = 0
+    server: str = ""  # which got the request, and so writes the stream
+    id: str = ""
+    readings: list[Reading] = field(default_factory=list)
+    cancel_sent_at: float | None = None
+    cancel_confirmed_at: float | None = None
+    # As the upstream saw it.
+    requests: int = 0
+    digests: list[int] = field(default_factory=list)
+    sent_at: list[float] = field(default_factory=list)
+    finished: bool = False
+    broke: bool = False
+    stopped_at: float = float("inf")
+
+
+class Fault(NamedTuple):
+    """From its first effect until the process was back."""
+
+    kind: Kind
+    server: str | None
+    began: float
+    ended: float
+
+
+class Sample(NamedTuple):
+    at: float
+    memory: int
+    tasks: int
+    descriptors: int
+    store: int
+    streams: int
+
+
+@dataclass
+class Run:
+    store: str
+    settings: Settings
+    streams: list[Stream] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    cuts: Counter = field(default_factory=Counter)
+    mishaps: list[str] = field(default_factory=list)  # tracebacks, and exits that nobody asked for
+    # The server that lives to the end: before it had any stream, under load, and after the last.
+    fresh: Sample | None = None
+    samples: list[Sample] = field(default_factory=list)
+    at_rest: Sample | None = None
+    cores: float = 0
+
+
+class Anomaly(NamedTuple):
+    kind: str
+    detail: str

@@ -1,0 +1,44 @@
+"""A run's counts and anomalies as text."""
+
+from collections import Counter
+from statistics import median
+
+from soak.levels import trends
+
+_ANOMALIES_SHOWN = 40
+
+
+def report(run, anomalies):
+    settings = run.settings
+    readings = [reading for stream in run.streams for reading in stream.readings]
+    at_once = [sample.streams for sample in run.samples] or [0]
+    lines = [
+        f"{run.store}: {settings.seconds:g} s, seed {settings.seed}, {run.cores:.2f} cores",
+        f"Streams: {len(run.streams):,}; running at once: median {median(at_once):.0f}, "
+        f"most {max(at_once)}",
+        f"Events: {sum(len(stream.digests) for stream in run.streams):,} sent, "
+        f"{sum(len(reading.ids) for reading in readings):,} read",
+        f"Readers: {len(readings):,}, of which {sum(each.stalled for each in readings):,} stalled; "
+        f"{sum(each.reconnections for each in readings):,} attempts to resume; "
+        f"longest wait {max(each.longest_wait for each in readings):.1f} s",
+        *_table("Connections broken", run.cuts),
+        *_table("Faults", Counter(fault.kind for fault in run.faults)),
+        *_table("Endings", Counter(reading.ending for reading in readings)),
+        "The server that lived to the end",
+        f"  tasks, fresh and at rest: {run.fresh.tasks}, {run.at_rest.tasks}",
+        f"  descriptors, fresh and at rest: {run.fresh.descriptors}, {run.at_rest.descriptors}",
+        *(
+            [
+                f"  {name}, early and late under load: {early:,.0f}, {late:,.0f}"
+                for name, (early, late) in trends(run).items()
+            ]
+            or ["  The run is too short to show a trend under load."]
+        ),
+        *_table(f"Anomalies: {len(anomalies)}", Counter(kind for kind, _ in anomalies)),
+        *(f"{kind}: {detail}" for kind, detail in anomalies[:_ANOMALIES_SHOWN]),
+    ]
+    return "\n".join(lines)
+
+
+def _table(title, counts):
+    return [title, *(f"{count:9,}  {name}" for name, count in counts.most_common())]

@@ -1,0 +1,126 @@
+"""One soak from start to end: the load, the faults and the samples."""
+
+import asyncio
+import itertools
+import os
+import random
+import resource
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+
+import httpx2
+import redis
+
+from soak.levels import leaks_at_rest
+from soak.processes import Server, open_store
+from soak.readers import Reader
+from soak.records import Run, Stream
+from soak.settings import SERVER_FAULTS, Kind, script_for
+from soak.upstream import Upstream
+from tests.support.proxy import CLOSE, CUT, RESET, STALL, FaultyProxy
+
+cutting_proxy = partial(FaultyProxy, faults=[CUT, RESET, CLOSE] * 3 + [STALL], after=(0, 8000))
+
+# For this share of the time the first server is the one that is stopped. It then lives to the end.
+_FIRST_PHASE = 0.2
+_SAMPLES = 300
+
+
+async def soak(store, settings, make_proxy=cutting_proxy):
+    """Runs the soak on "sqlite" or "redis", and returns its `Run` for the checker."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    run, before = Run(store, settings), os.times()
+    async with AsyncExitStack() as stack:
+        directory = Path(stack.enter_context(TemporaryDirectory(prefix="midstream-soak-")))
+        shared = stack.enter_context(open_store(run, directory))
+        upstream = await stack.enter_async_context(Upstream(run).serving())
+        servers = [Server(name, run, upstream.url, shared.url) for name in "ab"]
+        for server in servers:
+            stack.enter_context(server.serve)
+            proxy = make_proxy(server.serve.url, seed=f"{settings.seed} {server.name}")
+            server.proxy = stack.enter_context(proxy)
+        await _Soak(run, shared, upstream, servers).go()
+        for server in servers:
+            await asyncio.to_thread(server.stop, Kind.TERM)
+            run.cuts += server.proxy.counts
+    *cpu, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
+    run.cores = sum(cpu) / elapsed
+    return run
+
+
+class _Soak:
+    def __init__(self, run, store, upstream, servers):
+        self._run = run
+        self._settings = run.settings
+        self._store = store
+        self._upstream = upstream
+        self._servers = servers
+        self._survivor = servers[0]
+        self._loading = True
+
+    async def go(self):
+        run, streams = self._run, self._settings.streams
+        run.fresh = await asyncio.to_thread(self._survivor.sample)
+        async with asyncio.TaskGroup() as self._tasks:
+            for slot in range(streams):
+                delay = self._settings.stream_seconds[0] * slot / streams
+                self._tasks.create_task(self._keep_streaming(delay))
+            await self._inject_faults()
+            self._loading = False
+        self._upstream.close_idle_connections()
+        deadline = monotonic() + self._settings.patience
+        while run.at_rest is None or (leaks_at_rest(run) and monotonic() < deadline):
+            await asyncio.sleep(0.25)
+            run.at_rest = await asyncio.to_thread(self._survivor.sample)
+
+    async def _keep_streaming(self, delay):
+        await asyncio.sleep(delay)
+        streams = self._run.streams
+        while self._loading:
+            stream = Stream(len(streams), script_for(self._settings, len(streams)))
+            streams.append(stream)
+            await self._reader(stream).start(partial(self._invite_late_reader, stream))
+            if not stream.id:
+                await asyncio.sleep(0.5)
+
+    def _reader(self, stream):
+        return Reader(self._settings, self._servers, stream)
+
+    def _invite_late_reader(self, stream, location):
+        async def join():
+            await asyncio.sleep(stream.script.late_by)
+            await self._reader(stream).join(location)
+
+        if stream.script.late_by is not None:
+            self._tasks.create_task(join())
+
+    async def _inject_faults(self):
+        settings, began = self._settings, monotonic()
+        draw = random.Random(f"{settings.seed} faults")
+        kinds = [kind for kind in settings.faults if kind in SERVER_FAULTS + self._store.faults]
+        end, first_phase = began + settings.seconds, _FIRST_PHASE * settings.seconds
+        sampling = None
+        for turn, kind in enumerate(itertools.cycle(kinds)):
+            due = monotonic() + draw.uniform(*settings.fault_gap)
+            if due > end and turn >= len(kinds):
+                break
+            if sampling is None and due > began + first_phase:
+                sampling = self._tasks.create_task(self._keep_sampling())
+            await asyncio.sleep(due - monotonic())
+            server = self._servers[1] if sampling else self._survivor
+            victim = server if kind in SERVER_FAULTS else self._store
+            self._run.faults.append(await asyncio.to_thread(victim.suffer, kind))
+        await asyncio.sleep(end - monotonic())
+
+    async def _keep_sampling(self):
+        def sample():
+            return self._survivor.sample(self._store.size(), self._upstream.answering)
+
+        while self._loading:
+            with suppress(redis.RedisError, httpx2.TimeoutException):
+                self._run.samples.append(await asyncio.to_thread(sample))
+            await asyncio.sleep(max(0.5, self._settings.seconds / _SAMPLES))

@@ -1,0 +1,102 @@
+"""The size and pace of a soak, and what each of its streams is to do."""
+
+import random
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """What is done to a process."""
+
+    KILL = "server killed"
+    TERM = "server terminated"
+    RESTART = "Redis restarted"
+    CRASH = "Redis killed"
+    ROLLBACK = "Redis lost its newest writes"
+    WIPE = "Redis lost everything"
+    OUTAGE = "Redis away for longer than the lease"
+
+
+SERVER_FAULTS = (Kind.KILL, Kind.TERM)
+ALL_FAULTS = (
+    *(Kind.KILL, Kind.RESTART, Kind.TERM, Kind.CRASH, Kind.KILL),
+    *(Kind.ROLLBACK, Kind.TERM, Kind.OUTAGE, Kind.KILL, Kind.WIPE),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Times are in seconds, and a pair is a range to draw from."""
+
+    seconds: float = 600
+    streams: int = 500
+    seed: int = 0
+    faults: tuple[Kind, ...] = ALL_FAULTS  # in turn, and each at least once
+    fault_gap: tuple[float, float] = (15, 30)
+    stream_seconds: tuple[float, float] = (10, 50)
+    bulky_every: int = 200
+    patience: float = 45  # a longer wait for the next event or the ending is a hang
+    lease: float = 10
+    heartbeat: float = 2
+    stall_timeout: float = 4
+    grace: float = 3
+    retention: float = 60
+
+    @property
+    def lag(self):
+        """How long an event may take from the upstream into the store, on a busy machine."""
+        return self.lease / 2
+
+
+FULL = Settings()
+SHORT = Settings(
+    seconds=5,
+    streams=30,
+    faults=(Kind.KILL, Kind.TERM, Kind.CRASH),
+    fault_gap=(1, 2),
+    stream_seconds=(0.5, 2.5),
+    bulky_every=40,
+    lease=6,
+    heartbeat=0.5,
+    stall_timeout=1,
+    grace=0.5,
+)
+
+
+@dataclass(frozen=True)
+class Script:
+    """One stream's part. A `..._after` is a number of events, or `None` for never."""
+
+    events: int
+    pause: float  # the mean between two events
+    padding: int = 0
+    break_after: int | None = None  # the upstream drops its connection
+    cancel_after: int | None = None  # the first reader sends a DELETE and reads on
+    leave_after: int | None = None  # the first reader closes the stream, which cancels it
+    stall_after: int | None = None
+    stall: float = 0
+    late_by: float | None = None  # when a second reader starts from the beginning
+
+
+def script_for(settings, number):
+    draw = random.Random(f"{settings.seed} script {number}")
+    if number % settings.bulky_every == 0:
+        # More than the socket buffers take, so that the server itself has to wait for the reader.
+        stall = 2.5 * settings.stall_timeout
+        return Script(100, 0.01, 64 * 1024, stall_after=1, stall=stall, late_by=stall / 2)
+    seconds = draw.uniform(*settings.stream_seconds)
+    events = draw.randint(5, 55)
+
+    def sometimes(share):
+        return draw.randrange(1, events) if draw.random() < share else None
+
+    return Script(
+        events,
+        seconds / events,
+        break_after=sometimes(0.04),
+        cancel_after=sometimes(0.05),
+        leave_after=sometimes(0.03),
+        stall_after=sometimes(0.1),
+        stall=draw.uniform(0, 2 * settings.stall_timeout),
+        late_by=draw.uniform(0, 1.2 * seconds) if draw.random() < 0.3 else None,
+    )
