@@ -47,7 +47,8 @@ class Capture:
             frames = self._framer.push(chunk)
         except EventTooLarge as error:
             for frame in error.events:
-                self._add(frame)
+                if self._add(frame):
+                    await self._flush()
             raise
         for frame in frames:
             if self._add(frame):

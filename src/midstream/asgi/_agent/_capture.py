@@ -11,7 +11,6 @@ from midstream.a2a._formatting import frame
 from midstream.a2a._versions import Json, unwrap
 from midstream.asgi._agent._envelope import load_object
 from midstream.asgi._capture import Capture
-from midstream.errors import EventTooLarge
 from midstream.hub._appender import Appender
 from midstream.hub._endings import failure
 from midstream.hub._ids import label
@@ -50,13 +49,6 @@ class TaskCapture(Capture):
     @property
     def seen_to_end(self) -> bool:
         return self._end.reached
-
-    async def push(self, chunk: bytes) -> None:
-        try:
-            await super().push(chunk)
-        except EventTooLarge:
-            await self._flush()
-            raise
 
     def finish(self) -> None:
         super().finish()

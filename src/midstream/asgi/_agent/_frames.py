@@ -68,8 +68,10 @@ class EventCursor:
             return self._error_event(failure.ending)
         if not logged:
             return logged
+        self._last_line = logged[logged.rindex(b"\nid: ") : -2]
+        if self._restate is None and logged.find(b"\n\n") == len(logged) - 2:
+            return logged.partition(b"\n")[2]  # the usual case, of one event
         frames = [frame.partition(b"\n")[2] for frame in logged.split(b"\n\n")]
-        self._last_line = frames[-2].rpartition(b"\n")[2]
         if self._restate is None:
             return b"\n\n".join(frames)
         return b"".join(map(self._restate, frames[:-1]))
