@@ -173,10 +173,10 @@ def test_an_upstream_that_gives_no_answer_is_a_502_and_is_asked_once(relay, upst
     assert "private" not in relay.log + asking.body().decode()
 
 
-def test_a_header_that_is_not_utf8_does_not_break_the_request(relay, upstream):
+def test_odd_bytes_in_a_header_break_neither_request_nor_answer(relay, upstream):
     asking = Asking(relay, "/", "X-Name: caf\udce9")
-    upstream.call().answer(b"fine")
-    assert asking.body() == b"fine"
+    upstream.call().answer(b"fine", "X-Name: a\x01b")
+    assert (asking.body(), asking.response.getheader("x-name")) == (b"fine", "a b")
 
 
 def test_an_https_upstream_is_verified(tmp_path):

@@ -22,6 +22,7 @@ _HOP_BY_HOP = {
 }
 # These are about the request to the relay; aiohttp writes its own.
 _REWRITTEN = {b"host", b"content-length", b"expect"}
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _PARENT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;]|$)")
 
 
@@ -63,7 +64,8 @@ class Upstream:
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """The headers, named in lower case, without those that are about one connection."""
-    lowered = [(name.lower(), value) for name, value in headers]
+    # aiohttp reads control characters in a value, which uvicorn refuses to write.
+    lowered = [(name.lower(), _CONTROL.sub(b" ", value)) for name, value in headers]
     dropped = _HOP_BY_HOP.union(
         *(_tokens(value) for name, value in lowered if name == b"connection")
     )
