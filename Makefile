@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format
+.PHONY: run test soak lint format
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
@@ -10,6 +10,9 @@ run: $(VENV)/.product
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
