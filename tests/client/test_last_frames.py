@@ -14,7 +14,9 @@ def test_only_the_last_frame_of_an_answer_is_taken_for_its_end(make_frames):
     assert is_last_frame(last)
 
 
-@pytest.mark.parametrize("folder", ["chat", "responses", "anthropic", "gemini"])
+# Not Gemini, whose older models put a finish reason on every chunk. Closing such a stream early
+# lets it run on, which is better than cancelling every whole answer of the newer ones.
+@pytest.mark.parametrize("folder", ["chat", "responses", "anthropic"])
 def test_no_recording_is_taken_to_end_in_its_first_half(folder):
     for recording in shared(f"recordings/{folder}").glob("*.sse"):
         frames, _ = split_frames(recording.read_text(encoding="utf-8"))
