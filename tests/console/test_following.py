@@ -8,7 +8,7 @@ from playwright.async_api import expect
 from midstream import llm
 from midstream.server._replay import SAMPLE
 from tests.console.pages import answer, button, connection, open_stream, resumed_from, timeline
-from tests.console.streams import STOP, chat, store
+from tests.console.streams import STOP, call, chat, store
 from tests.support.proxy import CLOSE, CUT, FaultyProxy
 from tests.support.waiting import eventually
 
@@ -138,3 +138,14 @@ async def test_a_long_stream_with_a_huge_event_makes_a_small_page(page, server, 
         if first == 0:
             await expect(listed.first).to_contain_text(re.compile(r"4,99\d,\d+ more bytes"))
     assert await page.locator("*").count() < 1000
+
+
+async def test_many_large_parts_make_a_small_page_too(page, server, served_hub):
+    calls = [call("write", "ab " * 10_000, index) for index in range(210)]
+    await open_stream(page, server, await store(served_hub, [chat("Short"), *calls, STOP]))
+    await expect(page.locator(".facts")).to_contain_text("Stop reason")
+    await expect(page.get_by_text("more parts than are shown")).to_be_visible()
+    texts = await answer(page).all_text_contents()
+    assert (len(texts), texts[0]) == (200, "Short")
+    assert all(texts)
+    assert sum(map(len, texts)) <= 250_000

@@ -5,6 +5,7 @@ import { newActivity, record } from "./activity.js";
 const PART_CHARACTERS = 100_000;
 // A part is trimmed in steps of this much, since each trim lays all of it out again.
 const SLACK = 20_000;
+const ALL_CHARACTERS = 250_000;
 const MOST_PARTS = 200;
 
 /** It has the events from seq `start` up to `next`. */
@@ -36,6 +37,7 @@ export function applyUpdate(progress, update, eventId) {
   progress.ending = update.ending ?? null;
   for (const [time, events] of update.times ?? []) record(progress.activity, time, events);
   for (const change of update.parts) applyChange(progress, change);
+  shortenLongest(progress.parts);
 }
 
 /** A part's `revision` rises whenever its text does anything but grow. */
@@ -53,9 +55,18 @@ function applyChange(progress, { key, kind, title, text, omitted, replace }) {
     part.revision += 1;
   }
   part.text += text;
-  if (part.text.length > PART_CHARACTERS + SLACK) {
-    part.omitted += part.text.length - PART_CHARACTERS;
-    part.text = part.text.slice(-PART_CHARACTERS);
-    part.revision += 1;
+  if (part.text.length > PART_CHARACTERS + SLACK) keepEnd(part, PART_CHARACTERS);
+}
+
+function shortenLongest(parts) {
+  while (parts.reduce((sum, { text }) => sum + text.length, 0) > ALL_CHARACTERS) {
+    const longest = parts.reduce((one, next) => (next.text.length > one.text.length ? next : one));
+    keepEnd(longest, longest.text.length >> 1);
   }
+}
+
+function keepEnd(part, characters) {
+  part.omitted += part.text.length - characters;
+  part.text = part.text.slice(-characters);
+  part.revision += 1;
 }

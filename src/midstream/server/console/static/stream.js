@@ -1,4 +1,4 @@
-// The view of one stream: it joins the connection and the polled status to the parts that draw them.
+// The view of one stream: its connection and its polled status, joined to what draws them.
 
 import { cancel, download } from "./actions.js";
 import { AnswerView } from "./answer.js";
@@ -7,18 +7,23 @@ import { Connection, CUT_SECONDS } from "./connection.js";
 import { instantiate, onPress, setEnabled, setState, setText } from "./dom.js";
 import { EventsView } from "./events.js";
 import { age, counts, duration, number, shorten } from "./format.js";
-import { poll } from "./polling.js";
+import { poll, sleep } from "./polling.js";
 import { newProgress } from "./progress.js";
 import { recall, remember } from "./storage.js";
 import { useTabs } from "./tabs.js";
 import { drawTimeline } from "./timeline.js";
 
+// Laying a long answer out again and again would only slow the reading of its backlog.
+const FAR_BEHIND = 2000;
+
 export class StreamView {
   #slots = instantiate("stream");
   #status = null;
+  #backlog = null;
   #isGone = false;
   #wasRunning = false;
   #isDue = false;
+  #restUntil = 0;
   #signal;
   #connection;
   #answer;
@@ -75,36 +80,47 @@ export class StreamView {
   }
 
   async #loadStatus(id) {
+    if (this.#isGone) return;
     try {
       this.#status = (await call("status", { id })).stream;
+      this.#backlog ??= this.#status.events;
       this.#wasRunning ||= this.#status.state === "running";
     } catch (error) {
-      this.#isGone ||= error.status === 404; // the page's banner tells of any other failure
+      this.#isGone = error.status === 404; // the page's banner tells of any other failure
     }
     this.#schedule();
   }
 
-  #schedule() {
+  /** Renders once for all changes until then, and rests longer after a render that was costly. */
+  async #schedule() {
     if (this.#isDue) return;
     this.#isDue = true;
-    requestAnimationFrame(() => {
-      this.#isDue = false;
-      if (!this.#signal.aborted) this.#render();
-    });
+    await sleep(this.#restUntil - performance.now());
+    await new Promise(requestAnimationFrame);
+    this.#isDue = false;
+    if (this.#signal.aborted) return;
+    const began = performance.now();
+    this.#render();
+    this.#restUntil = began + Math.min(1000, 5 * (performance.now() - began));
   }
 
   #render() {
     const slots = this.#slots;
     const status = this.#status;
     const { progress, state } = this.#connection;
+    // The connection may bring the ending before a poll does.
+    if (status && progress.ending) status.ended_at ??= now();
     const isDown = state === "cut" || state === "lost";
     this.#renderHeading(this.#isGone ? null : status, progress);
     slots.timeline.hidden = slots.content.hidden = !status;
     if (!status) return;
     drawTimeline(slots, status, progress, isDown);
-    setText(slots.link, describeConnection(this.#connection));
+    const isReading = state === "live" && this.#backlog - progress.next > FAR_BEHIND;
+    const reading = `Reading ${number(this.#backlog)} events…`;
+    setText(slots.link, isReading ? reading : describeConnection(this.#connection));
     slots.link.classList.toggle("down", isDown);
     setText(slots.problem, [progress.problem, progress.ending?.message].filter(Boolean).join(" "));
+    if (isReading) return;
     if (!slots.answer.hidden) this.#answer.render(progress, this.#wasRunning);
     else if (!this.#isGone) this.#events.render(status, progress);
   }
@@ -133,7 +149,7 @@ function summarize(status, progress) {
 
 function describeConnection({ state, progress, resumedAfter }) {
   const place = progress.next ? ` after event ${number(progress.next - 1)}` : "";
-  if (state === "cut") return `Cut${place}. The stream goes on; resuming in ${CUT_SECONDS} s`;
+  if (state === "cut") return `Cut${place}. Resuming in ${CUT_SECONDS}\u00a0s`;
   if (state === "lost") return `Connection lost${place}. Trying again…`;
   if (state === "connecting") return "Connecting…";
   if (state !== "gone" && resumedAfter) return `Resumed by Last-Event-ID ${shorten(resumedAfter)}`;
