@@ -1,0 +1,100 @@
+"""What users install does the main job outside the checkout."""
+
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+
+from midstream.llm import read
+from tests.support.environment import ROOT, program, unavailable
+from tests.support.models import TEXT, WORDS, chat_frames
+from tests.support.pieces import read_in_pieces
+from tests.support.servers import free_port, running
+
+MAIN_JOB = """
+import asyncio
+from midstream import a2a, asgi, hub, llm, sse
+
+async def main():
+    async def recording():
+        for event in sse.decode(open("answer.sse", "rb")):
+            yield event
+
+    async with hub.Hub("sqlite:///streams.db") as log:
+        reply = await log.reply(await log.start(recording()))
+        stream = llm.aread(reply.body)
+        async for _ in stream:
+            pass
+        print(ascii(stream.message.text))
+
+asyncio.run(main())
+"""
+
+
+def run(*command, cwd=None, check=True):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def install(requirement, directory):
+    """A new environment that holds `requirement`; returns its `bin`."""
+    venv.create(directory / "env")
+    python = directory / "env" / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", requirement)
+    (directory / "answer.sse").write_bytes(b"".join(chat_frames(WORDS)))
+    return python.parent
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", directory, ROOT)
+    (wheel,) = directory.glob("*.whl")
+    return wheel
+
+
+def test_the_wheel(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if name.startswith("midstream/")}
+    sources = {
+        path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"
+    }
+    assert wheel.name.endswith("-py3-none-any.whl")
+    assert shipped == {path.relative_to(ROOT / "src").as_posix() for path in sources}
+
+    bin = install(wheel, tmp_path)
+    site_packages = next(tmp_path.glob("env/lib/*/site-packages"))
+    installed = {path.name.partition("-")[0] for path in site_packages.glob("*.dist-info")}
+    assert installed == {"midstream", "msgspec"}
+    assert run(bin / "python", "-c", MAIN_JOB, cwd=tmp_path).stdout == ascii(TEXT) + "\n"
+
+    command = run(bin / "midstream", "--help", check=False)
+    assert (command.returncode, command.stderr.count("\n")) == (1, 1)
+    assert "midstream[cli]" in command.stderr
+    for code, extra in [
+        ("import midstream.client", "client"),
+        ("import midstream.hub; midstream.hub.Hub('redis://127.0.0.1')", "redis"),
+    ]:
+        assert f"midstream[{extra}]" in run(bin / "python", "-c", code, check=False).stderr
+
+
+def test_an_install_from_git_serves_resumes_and_reads(tmp_path):
+    program("git")
+    if not (ROOT / ".git").exists():
+        unavailable("this is not a git checkout")
+    bin = install(f"midstream[cli] @ git+{ROOT.as_uri()}", tmp_path)
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/v1/chat/completions"
+    serve = [bin / "midstream", "serve", "--replay", "answer.sse", "--store", "sqlite:///s.db"]
+
+    with running([*serve, "--port", port], port, cwd=tmp_path):
+        events = read_in_pieces("POST", url, [100, 1000, 555])
+        printed = run(bin / "midstream", "read", url, cwd=tmp_path).stdout
+
+    stream = read(f"data: {event.data}\n\n".encode() for event in events)
+    list(stream)
+    assert stream.message.text == TEXT
+    assert printed.rstrip("\n") == TEXT
