@@ -20,16 +20,6 @@ def call(name, arguments, index=0):
 STOP = chat(finish="stop")
 
 
-async def store(hub, payloads, stream_id=None, *, apart=False):
-    """Writes a whole stream. With `apart`, each event is committed by itself."""
-    async with hub.writer(stream_id) as writer:
-        for payload in payloads:
-            await writer.send(payload)
-            if apart:
-                await writer.flush()
-    return writer.stream_id
-
-
 async def updates(client, stream_id, after=None):
     """The updates of a stream that ends, each with its `id`."""
     headers = {} if after is None else {"Last-Event-ID": f"{stream_id}:{after}".encode()}

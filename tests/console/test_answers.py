@@ -8,14 +8,15 @@ import pytest
 from midstream import a2a, llm
 from midstream.errors import MidstreamError
 from midstream.sse import decode, encode
-from tests.console.streams import STOP, call, chat, shown, store, updates
+from tests.console.streams import STOP, call, chat, shown, updates
+from tests.hub.support import write
 from tests.support.environment import shared, shared_names
 
 
 @pytest.fixture
 def fold(client, hub):
     async def updates_of(payloads):
-        return await updates(client, await store(hub, payloads, apart=True))
+        return await updates(client, await write(hub, payloads, singly=True))
 
     return updates_of
 
@@ -123,7 +124,7 @@ def read_whole(reader, events):
 async def test_recorded_answers_are_shown_as_the_reader_has_them(client, hub, dialect):
     for name in shared_names(f"recordings/{dialect}/*.sse"):
         events = list(decode([shared(name).read_bytes()]))
-        parts = dict(by_title := shown(await updates(client, await store(hub, events))))
+        parts = dict(by_title := shown(await updates(client, await write(hub, events))))
         message = read_whole(llm.Reader(), events).message
         if message.choice == 0:
             assert parts.get("", "") == message.text, name
@@ -135,7 +136,7 @@ async def test_recorded_answers_are_shown_as_the_reader_has_them(client, hub, di
 async def test_recorded_tasks_are_shown_as_the_reader_has_them(client, hub):
     for name in shared_names("recordings/a2a/*.sse") + shared_names("a2a-wire/*.sse"):
         events = list(decode([shared(name).read_bytes()]))
-        received = await updates(client, await store(hub, events))
+        received = await updates(client, await write(hub, events))
         task = read_whole(a2a.Reader(), events).task
         text = "".join(text for _, text in shown(received))
         assert all(part.text in text for a in task.artifacts for part in a.parts if part.text), name

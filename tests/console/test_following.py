@@ -8,7 +8,8 @@ from playwright.async_api import expect
 from midstream import llm
 from midstream.server._replay import SAMPLE
 from tests.console.pages import answer, button, connection, open_stream, resumed_from, timeline
-from tests.console.streams import STOP, call, chat, store
+from tests.console.streams import STOP, call, chat
+from tests.hub.support import write
 from tests.support.proxy import CLOSE, CUT, FaultyProxy
 from tests.support.waiting import eventually
 
@@ -74,7 +75,7 @@ async def test_the_answer_carries_on_after_a_cut_and_a_reload(page, server, serv
 
 async def test_nothing_is_lost_or_doubled_when_the_network_breaks(page, server, served_hub):
     words = [f"{number} " for number in range(3000)]
-    stream_id = await store(served_hub, [*map(chat, words), STOP])
+    stream_id = await write(served_hub, [*map(chat, words), STOP])
     with FaultyProxy(server.url, faults=[CUT, CLOSE], after=(3000, 5000), limit=2) as proxy:
         await page.goto(f"{proxy.url}/_midstream/?token={server.token}#stream={stream_id}")
         await expect(page.locator(".facts")).to_contain_text("Stop reason")
@@ -120,7 +121,7 @@ async def test_leaving_a_stream_stops_reading_it_and_a_deleted_one_says_so(
 async def test_a_long_stream_with_a_huge_event_makes_a_small_page(page, server, served_hub):
     tiny = '{"choices":[{"delta":{"content":"word "}}]}'
     payloads = [chat("x" * 5_000_000), *[tiny] * 99_997, chat("end"), STOP]
-    await open_stream(page, server, await store(served_hub, payloads))
+    await open_stream(page, server, await write(served_hub, payloads))
     await expect(page.locator(".facts")).to_contain_text("Stop reason")
     text = await answer(page).text_content()
     assert text.endswith("word word end")
@@ -142,7 +143,7 @@ async def test_a_long_stream_with_a_huge_event_makes_a_small_page(page, server, 
 
 async def test_many_large_parts_make_a_small_page_too(page, server, served_hub):
     calls = [call("write", "ab " * 10_000, index) for index in range(210)]
-    await open_stream(page, server, await store(served_hub, [chat("Short"), *calls, STOP]))
+    await open_stream(page, server, await write(served_hub, [chat("Short"), *calls, STOP]))
     await expect(page.locator(".facts")).to_contain_text("Stop reason")
     await expect(page.get_by_text("more parts than are shown")).to_be_visible()
     texts = await answer(page).all_text_contents()

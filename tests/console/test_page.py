@@ -10,7 +10,8 @@ from midstream.server._admin import admin_app
 from midstream.server._metrics import Metrics
 from midstream.sse import Event
 from tests.console.pages import answer, button, connection, open_stream, rows
-from tests.console.streams import STOP, call, chat, store
+from tests.console.streams import STOP, call, chat
+from tests.hub.support import write
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -19,7 +20,7 @@ MARKUP = '<img src="http://127.0.0.1:1/" onerror="document.title=1"><script>x()<
 
 
 async def test_the_token_leaves_the_address_and_outlives_a_reload(page, server, served_hub):
-    await store(served_hub, ["x"])
+    await write(served_hub, ["x"])
     requests = []
     page.on("request", lambda request: requests.append(request))
     await page.goto(server.console_url)
@@ -34,7 +35,7 @@ async def test_the_token_leaves_the_address_and_outlives_a_reload(page, server, 
 
 
 async def test_a_missing_or_wrong_token_is_asked_for(page, server, served_hub):
-    await page.goto(f"{server.url}/_midstream/#stream={await store(served_hub, [chat('Hi')])}")
+    await page.goto(f"{server.url}/_midstream/#stream={await write(served_hub, [chat('Hi')])}")
     field, refusal = page.get_by_label("Token"), page.get_by_text("The server refused that token")
     await expect(field).to_be_focused()
     await expect(refusal).to_be_hidden()
@@ -68,7 +69,7 @@ async def test_markup_stays_text(page, server, served_hub):
         Event("{}", event=MARKUP),
         {"error": {"message": MARKUP}},
     ]
-    await open_stream(page, server, await store(served_hub, payloads, MARKUP))
+    await open_stream(page, server, await write(served_hub, payloads, MARKUP))
     await expect(answer(page)).to_have_text([MARKUP] * 3)
     for place in ".row", ".about h2", ".part.code h3", ".facts", ".problem":
         await expect(page.locator(place)).to_contain_text(MARKUP)
@@ -88,12 +89,12 @@ async def test_all_of_it_works_by_keyboard_and_updates_leave_the_focus(page, ser
 
     async with served_hub.writer("running") as writer:
         await writer.send(chat("Hi"))
-        await store(served_hub, ["x"], "newer")
+        await write(served_hub, ["x"], "newer")
         await page.goto(server.console_url)
         await expect(rows(page)).to_have_count(2)
         row = rows(page).filter(has_text="1 event").last
         await press("Tab Tab ArrowDown", row)
-        await store(served_hub, [], "newest")
+        await write(served_hub, [], "newest")
         await expect(rows(page).first).to_contain_text("newest")
         await press("Enter", row)
         await expect(connection(page)).to_have_text("Live")
@@ -114,7 +115,7 @@ async def test_a_phone_never_scrolls_sideways(page, server, served_hub):
 
     wide = "w" * 400
     payloads = [chat(wide, reasoning_content=wide) | {"model": wide}, call(wide, wide), STOP]
-    await store(served_hub, [*payloads, {"error": {"message": wide}}], wide)
+    await write(served_hub, [*payloads, {"error": {"message": wide}}], wide)
     await page.set_viewport_size({"width": 375, "height": 667})
     await page.goto(f"{server.url}/_midstream/")
     await expect(page.get_by_label("Token")).to_be_visible()

@@ -10,7 +10,8 @@ from midstream.server._health import PROBE_PREFIX
 from midstream.server._replay import SAMPLE
 from midstream.server.console import api_routes
 from midstream.sse import Event, decode
-from tests.console.streams import STOP, chat, shown, store, updates
+from tests.console.streams import STOP, chat, shown, updates
+from tests.hub.support import write
 from tests.support.waiting import eventually
 
 ROUTES = [(min(route.methods), route.path[1:]) for route in api_routes(Hub())]
@@ -64,14 +65,14 @@ async def test_the_address_without_its_slash_redirects_relatively(client):
 
 
 async def test_the_list_has_the_newest_streams_but_no_health_probe(client, hub):
-    await store(hub, ["x", "y"], "old")
-    await store(hub, [], PROBE_PREFIX + "1")
+    await write(hub, ["x", "y"], "old")
+    await write(hub, [], PROBE_PREFIX + "1")
     async with hub.writer("new"):
         listing = (await client.get("api/streams")).json()
     rows = [(row["stream_id"], row["state"], row["events"]) for row in listing["streams"]]
     assert (rows, listing["more"]) == ([("new", "running", 0), ("old", "completed", 2)], False)
     for _ in range(100):
-        await store(hub, [])
+        await write(hub, [])
     listing = (await client.get("api/streams")).json()
     assert (len(listing["streams"]), listing["more"]) == (100, True)
 
@@ -107,9 +108,9 @@ async def test_the_sample_is_a_stream_that_can_be_cancelled(client, hub):
 
 
 @pytest.mark.parametrize("stream_id", ["plain", "a/../b?c=1&d #é:漢"])
-@pytest.mark.parametrize("apart", [False, True])
-async def test_a_resume_from_any_event_gives_the_rest_and_is_noted(client, hub, stream_id, apart):
-    await store(hub, [*map(chat, "abc"), STOP], stream_id, apart=apart)
+@pytest.mark.parametrize("singly", [False, True])
+async def test_a_resume_from_any_event_gives_the_rest_and_is_noted(client, hub, stream_id, singly):
+    await write(hub, [*map(chat, "abc"), STOP], stream_id, singly=singly)
     for after, rest in enumerate(["bc", "c", "", ""]):
         received = await updates(client, stream_id, after)
         assert "".join(text for _, text in shown(received)) == rest
@@ -124,14 +125,14 @@ async def test_a_resume_from_any_event_gives_the_rest_and_is_noted(client, hub, 
 
 @pytest.mark.parametrize("last_id", ["other:0", "a:9", "a", "a:-1"])
 async def test_a_wrong_event_id_is_400(client, hub, last_id):
-    await store(hub, ["x"], "a")
+    await write(hub, ["x"], "a")
     response = await client.get("api/updates?id=a", headers={"Last-Event-ID": last_id})
     assert error_of(response) == (400, "invalid_event_id")
 
 
 @pytest.mark.parametrize("hub", [{"max_stream_bytes": 2000}], indirect=True)
 async def test_a_stream_that_lost_its_start_is_shown_from_what_is_kept(client, hub):
-    await store(hub, [*(chat(f"{n} ") for n in range(50)), STOP], "a", apart=True)
+    await write(hub, [*(chat(f"{n} ") for n in range(50)), STOP], "a", singly=True)
     first = (await hub.status("a")).first
     received = await updates(client, "a")
     assert received[0]["start"] == first > 1
@@ -142,7 +143,7 @@ async def test_a_stream_that_lost_its_start_is_shown_from_what_is_kept(client, h
 
 
 async def test_raw_events_come_a_page_at_a_time(client, hub):
-    await store(hub, [Event(f"{n}\n\nmore", event="tick") for n in range(5000)], "a")
+    await write(hub, [Event(f"{n}\n\nmore", event="tick") for n in range(5000)], "a")
     page = await events(client, "a", start=2950, stop=10**30)
     assert [(e["seq"], e["event"], e["data"]) for e in page] == [
         (n, "tick", f"{n}\n\nmore") for n in range(2950, 3050)
@@ -155,7 +156,7 @@ async def test_raw_events_come_a_page_at_a_time(client, hub):
 
 @pytest.mark.parametrize("huge", [Event("é" * 10**6), Event("\n" * 10**5), Event("", "n" * 10**5)])
 async def test_a_huge_raw_event_is_clipped(client, hub, huge):
-    await store(hub, [huge, "next"], "a")
+    await write(hub, [huge, "next"], "a")
     clipped, following = await events(client, "a")
     assert len(clipped["data"] + (clipped["event"] or "")) <= 4096
     assert clipped["omitted"] > 90_000
@@ -163,6 +164,6 @@ async def test_a_huge_raw_event_is_clipped(client, hub, huge):
 
 
 async def test_the_recording_is_the_stream_as_its_readers_get_it(client, hub):
-    await store(hub, ["x", "y"], "a")
+    await write(hub, ["x", "y"], "a")
     response = await client.get("api/recording?id=a")
     assert response.content == b"id: a:0\ndata: x\n\nid: a:1\ndata: y\n\n: end\n"
