@@ -43,7 +43,7 @@ class PlainAgent:
     async def frames(self, request_id):
         for event in self.events:
             await asyncio.sleep(self.pause)
-            if isinstance(event, str):
+            if isinstance(event, str | bytes):
                 yield event
             else:
                 yield self.frame.format(json.dumps({"id": request_id, "result": event}))
@@ -84,6 +84,14 @@ async def test_a_task_id_that_cannot_be_an_event_id_gives_an_ordinary_stream(tas
 async def test_a_stream_without_events_is_an_error():
     with resumable(PlainAgent([]).app) as url:
         assert (await Caller(url).send("")).story == "error"
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n\n"])
+async def test_an_event_that_is_not_utf8_fails_the_stream_and_keeps_those_before(ending):
+    with resumable(PlainAgent([WHOLE[0], b'data: {"artifact": {"\xff": 1}}' + ending]).app) as url:
+        first = await Caller(url).send("")
+    assert (first.story, first.ids) == ("task:working error", ["t:0", "t:1"])
+    assert "UTF-8" in first.typed[-1].message
 
 
 async def test_an_event_over_the_limit_fails_the_stream_and_keeps_those_before():

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from midstream.sse._encoding import encode_json, to_field, to_utf8
-from midstream.sse._framing import CR, LF, normalise_newlines
+from midstream.sse._encoding import _json_text, to_field, to_utf8
+from midstream.sse._framing import normalise_newlines
 
 
 def format_response_as_sse(response: object, event_id: int | str) -> str:
@@ -19,7 +19,7 @@ def format_response_as_sse(response: object, event_id: int | str) -> str:
         if "error" not in members:
             members.setdefault("result", None)
         response = members
-    return frame(encode_json(response), event_id).decode()
+    return _frame(_json_text(response), event_id)
 
 
 def format_json_as_sse(json: str, event_id: int | str) -> str:
@@ -27,13 +27,17 @@ def format_json_as_sse(json: str, event_id: int | str) -> str:
 
     Pretty-printed JSON takes one `data:` line per line.
     """
-    return frame(encode_json(msgspec.Raw(to_utf8(json))), event_id).decode()
+    return frame(to_utf8(json), event_id).decode()
 
 
 def frame(json: bytes, event_id: int | str) -> bytes:
-    """The formatters' frame, for JSON in UTF-8."""
-    if LF in json or CR in json:
-        json = normalise_newlines(json).replace(b"\n", b"\ndata: ")
-    if type(event_id) is int:
-        return b"data: %b\nid: %d\n\n" % (json, event_id)
-    return b"data: %b\nid: %b\n\n" % (json, to_field("id", event_id).encode())
+    """`format_json_as_sse` from UTF-8 to UTF-8. Raises `InvalidPayload` for other bytes."""
+    return _frame(_json_text(msgspec.Raw(json)), event_id).encode()
+
+
+def _frame(json: str, event_id: int | str) -> str:
+    if "\n" in json or "\r" in json:
+        json = normalise_newlines(json.encode()).decode().replace("\n", "\ndata: ")
+    if type(event_id) is not int:
+        event_id = to_field("id", event_id)
+    return f"data: {json}\nid: {event_id}\n\n"

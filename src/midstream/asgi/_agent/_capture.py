@@ -4,23 +4,23 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 
-import msgspec
-
 from midstream.a2a._ending import EndWatch
 from midstream.a2a._formatting import frame
 from midstream.a2a._versions import Json, unwrap
 from midstream.asgi._agent._envelope import load_object
 from midstream.asgi._capture import Capture
+from midstream.errors import InvalidPayload
 from midstream.hub._appender import Appender
 from midstream.hub._endings import failure
 from midstream.hub._ids import label
-from midstream.sse._encoding import encode_json
+from midstream.hub._store import Ending
 from midstream.sse._fields import parse_frame
 from midstream.sse._framing import LF
 
 logger = logging.getLogger("midstream.asgi")
 
 STOPPED_EARLY = failure("The agent's stream stopped before its task finished or asked for input.")
+NOT_UTF8 = failure("The agent sent an event that is not valid UTF-8.")
 
 _FITS_EVENT_ID = re.compile(r"[^\r\n\0\ud800-\udfff]+")
 # Most events begin so, with or without a JSON-RPC envelope, and need not be parsed.
@@ -54,12 +54,11 @@ class TaskCapture(Capture):
         super().finish()
         self._log_waiting()
         if not self._end.reached and self._appender.accepting:
-            logger.error("Stream %s failed. %s", self._label, STOPPED_EARLY.message)
-            self._appender.end(STOPPED_EARLY)
+            self._fail(STOPPED_EARLY)
 
-    @property
-    def _label(self) -> str:
-        return label(self._appender.feed.stream_id)
+    def _fail(self, ending: Ending) -> None:
+        logger.error("Stream %s failed. %s", label(self._appender.feed.stream_id), ending.message)
+        self._appender.end(ending)
 
     def _keep(self, event: bytes) -> bool:
         if self._numbering is not None:
@@ -67,10 +66,14 @@ class TaskCapture(Capture):
             return True
         appender = self._appender
         event_id = f"{self._name}:{self._base + appender.next_seq}"
-        if _ARTIFACT_UPDATE.match(event) and LF not in event:
-            self._end.see("artifactUpdate", {})
-            return appender.add(frame(encode_json(msgspec.Raw(event[6:])), event_id))
-        return appender.add(self._follow_and_frame(event, event_id))
+        try:
+            if _ARTIFACT_UPDATE.match(event) and LF not in event:
+                self._end.see("artifactUpdate", {})
+                return appender.add(frame(event[6:], event_id))
+            return appender.add(self._follow_and_frame(event, event_id))
+        except InvalidPayload:
+            self._fail(NOT_UTF8)
+            return False
 
     def _follow_and_frame(self, event: bytes, event_id: str) -> bytes:
         fields = parse_frame(event)
@@ -82,7 +85,6 @@ class TaskCapture(Capture):
             self._end.reached = True
         if (payload := load_object(data)) is not None:
             self._follow(payload)
-            data = encode_json(msgspec.Raw(data))
         return head + frame(data, event_id)
 
     async def _flush(self) -> None:
