@@ -6,6 +6,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.responses import FileResponse
 
 from midstream import InvalidUtf8
 from midstream.asgi import Resumable
@@ -124,6 +125,13 @@ async def test_an_app_with_its_own_ids_is_left_alone_with_one_warning(hub, caplo
     assert await hub.streams() == []
 
 
+async def test_an_only_event_without_its_blank_line_shows_own_ids_too(hub):
+    call = await Call(Resumable(App(b"id: 1\ndata: a\n", FINISH), hub))
+
+    assert (call.body, call.finished) == (b"id: 1\ndata: a\n", True)
+    assert await hub.streams() == []
+
+
 async def test_own_ids_that_come_after_the_headers_are_kept_too(hub):
     route = App()
     call = await Call(Resumable(route, hub)).started()
@@ -147,3 +155,28 @@ async def test_own_ids_can_be_replaced(hub):
     body = await served(hub, b"id: 9\ndata: a\n\n", FINISH, replace_ids=True)
 
     assert body == b"id: S:0\ndata: a\n\n: end\n"
+
+
+@pytest.mark.parametrize("frame", [b"data: a\n\n", b"id: 1\ndata: a\n\n"])
+async def test_a_file_that_is_sent_by_its_path_is_read(hub, tmp_path, frame):
+    file = tmp_path / "answer.sse"
+    file.write_bytes(frame * 10_000)
+    app = Resumable(FileResponse(file, media_type="text/event-stream"), hub)
+
+    call = await Call(app, extensions={"http.response.pathsend": {}})
+
+    assert (call.data, call.finished) == (["a"] * 10_000, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "last"), [("http.response.push", None), ("http.response.zerocopysend", "error")]
+)
+async def test_another_message_is_not_taken_for_the_end_of_the_body(hub, kind, last):
+    async def route(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": SSE})
+        await send({"type": kind})
+        await send({"type": "http.response.body", "body": b"data: a\n\n"})
+
+    call = await Call(Resumable(route, hub))
+
+    assert [event.event for event in call.events] == [last]

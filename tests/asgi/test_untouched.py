@@ -107,3 +107,21 @@ async def test_a_route_can_poll_for_a_disconnect(hub):
     await call
 
     assert answers == [False, True]
+
+
+async def test_a_route_that_exits_does_not_stop_the_servers_loop(hub):
+    async def route(scope, receive, send):
+        raise SystemExit(2)
+
+    async def server(*call):
+        with pytest.raises(SystemExit):
+            await Resumable(route, hub)(*call)
+
+    await Call(server)
+
+
+def test_a_server_that_does_not_run_on_asyncio_is_told_so():
+    request = Resumable(App(), Hub())({"type": "http", "method": "GET", "headers": []}, None, None)
+
+    with pytest.raises(RuntimeError, match="asyncio, not trio"):
+        request.send(None)

@@ -56,6 +56,12 @@ class Capture:
         if self._preamble and frames and len(self._preamble) > _PREAMBLE_BYTES:
             self._preamble[:] = self._framer.tail  # the rest was pings
 
+    def decide(self) -> None:
+        """The body has ended. Raises `OwnIds` for an only event that lacks its blank line."""
+        preamble, self._preamble = self._preamble, None
+        if preamble is not None and parse_frame(self._framer.tail).id:
+            raise OwnIds(bytes(preamble))
+
     def finish(self) -> None:
         """Add a last event that lacks its blank line. Only after a clean end."""
         for frame in self._framer.finish():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 import msgspec
 
 from midstream.asgi._capture import Capture, OwnIds
+from midstream.asgi._extensions import send_as_body
 from midstream.asgi._first_response import FirstResponse
 from midstream.asgi._host import Host
 from midstream.asgi._inbox import Inbox
@@ -53,11 +55,15 @@ class Exchange:
         self._route: Send = self._on_start  # where the app's next message goes
         self._recording: Recording | None = None
         self._response: FirstResponse | None = None
+        # The request's task raises it. In a task of its own, a `SystemExit` would stop the loop.
+        self._error: BaseException | None = None
         self._began = asyncio.Event()  # the response is a stream, or the app has finished
 
     async def run(self, app: App) -> None:
         context = copy_context()
-        task = asyncio.create_task(self._run_app(app), name="midstream app", context=context)
+        task = _running_loop().create_task(
+            self._run_app(app), name="midstream app", context=context
+        )
         self._host.tasks.add(task)
         task.add_done_callback(self._host.tasks.discard)
         try:
@@ -73,7 +79,8 @@ class Exchange:
             raise
         for variable, value in context.items():
             variable.set(value)
-        task.result()
+        if self._error is not None:
+            raise self._error
 
     async def _serve(self, response: FirstResponse, task: asyncio.Task[None]) -> bool:
         """Serve the first client and wait for the app, unless it is left running alone."""
@@ -105,23 +112,29 @@ class Exchange:
             self._recording.appender.end(SHUT_DOWN)
         task.cancel()
         await asyncio.wait([task])
-        if not task.cancelled() and (error := task.exception()):
-            raise error
+        if isinstance(self._error, Exception):
+            raise self._error
 
     # From here on, in the app's task.
 
     async def _run_app(self, app: App) -> None:
         try:
-            await app(self._scope, self._inbox.receive, lambda message: self._route(message))
+            await app(self._scope, self._inbox.receive, self._dispatch)
         except BaseException as error:
             if self._recording is None:
-                raise
-            self._recording.app_raised(error)
+                self._error = error
+            else:
+                self._recording.app_raised(error)
         else:
             if self._recording is not None:
                 self._recording.app_returned()
         finally:
             self._began.set()
+
+    def _dispatch(self, message: Message) -> Awaitable[None]:
+        if message["type"] != "http.response.body" and self._recording is not None:
+            return send_as_body(message, self._dispatch)
+        return self._route(message)
 
     async def _on_start(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -192,3 +205,10 @@ class Exchange:
             recording.appender.end(ABANDONED)
         with suppress(StoreUnavailable):
             await self._session.delete(recording.appender.feed.stream_id)
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError("midstream needs a server that runs on asyncio, not trio") from None

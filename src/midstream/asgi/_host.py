@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, field
 
 from midstream.asgi._ownership import Owner
-from midstream.errors import StoreUnavailable
+from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.hub import Hub
 from midstream.hub._appender import Appender
 from midstream.hub._endings import ABANDONED, SHUT_DOWN
@@ -71,7 +71,7 @@ async def _abandon(session: Session, appender: Appender, after: float) -> None:
         await asyncio.sleep(remaining)
         try:
             (audience,) = await session.presence.audiences([appender.feed.stream_id])
-        except StoreUnavailable:
+        except (StoreUnavailable, InvalidStore):
             remaining = session.limits.lease
         else:
             remaining = after - audience.idle

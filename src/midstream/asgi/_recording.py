@@ -43,6 +43,7 @@ class Recording:
         except EventTooLarge as error:
             self._too_large(error)
         if not message.get("more_body") and self._settling is None:
+            self.capture.decide()
             if was_drained(self._headers) and not self.capture.seen_to_end:
                 self.appender.end(SHUT_DOWN)
             self._settling = asyncio.get_running_loop().call_later(_SETTLE_TIME, self._complete)
