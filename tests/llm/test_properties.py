@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from midstream import MidstreamError, llm, sse
 from midstream.llm import _chat
-from midstream.sse import _payloads
+from midstream.sse import _payload_reader
 from tests.llm.streams import DIALECTS, DONE, answer, chat, frame, read_chunks
 from tests.support.environment import shared
 
@@ -73,7 +73,7 @@ def test_damaged_real_payloads_raise_only_midstream_errors(dialect):
 LINES = [
     *(frame(chat(content=text)).rstrip() for text in ("a", "data: b")),
     *(b"data: [DONE]", b"data:", b"data: ", b"data: {", b'data: "choices": []}', b"data: x"),
-    *(b"id: 1", b"id: data: {}", b"event: a", b"event: error", b"event:error", b"event: errors"),
+    *(b"id: 1", b"id: data: {}", b"if", b"event: a", b"event: error", b"event:error", b"event: errors"),
     *(b"error: no", b": hi", b"retry: 1", b""),
 ]
 CHUNKS = st.builds(
@@ -88,9 +88,9 @@ CHUNKS = st.builds(
 def test_plain_frames_read_as_the_general_parser_reads_them(chunks):
     chunks = [frame(chat(role="assistant")), *chunks]
     fast = read_chunks(chunks)
-    with patch.object(_payloads, "_is_plain_head", lambda head: None):
+    with patch.object(_payload_reader, "_match_lead", lambda lines: None):
         reader = llm.Reader()
-        reader._plain_head = None
+        reader._lead = b""
         with patch("midstream.llm._streams.Reader", lambda *_, **__: reader):
             general = read_chunks([b"".join(chunks)])
     assert fast.comparable() == general.comparable()

@@ -18,7 +18,8 @@ from midstream.a2a._types import (
 from midstream.a2a._versions import Json, Spelling, is_v03_rest, unwrap, upgrade
 from midstream.errors import MidstreamError
 from midstream.sse._framing import MAX_EVENT_BYTES
-from midstream.sse._payloads import DONE, PayloadReader, error_message, load_json
+from midstream.sse._payload_reader import PayloadReader
+from midstream.sse._payloads import DONE, error_message, load_json
 
 _TYPES: dict[str, type[TaskEvent]] = {
     "task": Task,

@@ -11,7 +11,8 @@ from midstream.llm._message import Message
 from midstream.llm._responses import Responses
 from midstream.llm._values import as_object
 from midstream.sse._framing import MAX_EVENT_BYTES
-from midstream.sse._payloads import DONE, PayloadReader, load_json
+from midstream.sse._payload_reader import PayloadReader
+from midstream.sse._payloads import DONE, load_json
 
 DialectName: TypeAlias = Literal["chat", "responses", "anthropic", "gemini"]
 

@@ -88,7 +88,8 @@ def _iterate(chunks: Iterable[Chunk], reader: Reader) -> Iterator[ResponsesEvent
     push = reader.push
     try:
         for chunk in chunks:
-            yield from push(chunk)
+            for event in push(chunk):  # noqa: UP028 (faster than `yield from` on short lists)
+                yield event
         yield from reader.finish()
     except MidstreamError as error:
         # The events of an error from `chunks` would be of another kind.
