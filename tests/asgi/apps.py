@@ -38,6 +38,14 @@ async def sse_starlette(to: int):
     return EventSourceResponse(count(to))
 
 
+@app.get("/quick")
+async def quick():
+    async def frames():
+        yield "data: a\n\n"
+
+    return StreamingResponse(frames(), media_type="text/event-stream")
+
+
 @app.get("/runs")
 async def get_runs():
     return runs

@@ -104,6 +104,63 @@ async def test_a_stalled_client_is_dropped_and_can_resume():
         assert (await Call(app, first.location)).data == ["a", "b"]
 
 
+async def test_the_disconnect_that_follows_a_whole_response_does_not_cancel_its_last_send(hub):
+    app = Resumable(App(b"data: a\n\n", FINISH), hub)
+
+    async def server(scope, receive, send):
+        complete = asyncio.Event()
+
+        async def disconnect_when_complete():
+            await complete.wait()
+            return {"type": "http.disconnect"}
+
+        async def send_slowly(message):
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                complete.set()
+                await asyncio.sleep(0.01)
+            await send(message)
+
+        await app(scope, disconnect_when_complete, send_slowly)
+
+    first = await Call(server)
+
+    assert first.finished
+    assert (await Call(server, first.location)).finished
+
+
+@pytest.mark.parametrize("last_step", [FINISH, RuntimeError()])
+async def test_a_false_disconnect_after_a_cancelled_read_does_not_cut_the_response(hub, last_step):
+    app = Resumable(App(b"data: a\n\n", last_step), hub)
+    reads = []
+
+    async def as_granian():
+        reads.append(None)
+        if len(reads) == 1:
+            await asyncio.Event().wait()
+        return {"type": "http.disconnect"}
+
+    call = await Call(lambda scope, _, send: app(scope, as_granian, send))
+
+    assert call.finished
+    assert call.data[0] == "a"
+
+
+async def test_an_app_that_gave_up_on_a_read_can_ask_again(hub):
+    async def route(scope, receive, send):
+        reading = asyncio.create_task(receive())
+        await asyncio.sleep(0)
+        await send(START)
+        reading.cancel()
+        await send(part(b"data: a\n\n"))
+        await asyncio.wait([reading])
+        await send(part(b"data: %b\n\n" % (await receive())["body"], more=False))
+
+    call = await Call(Resumable(route, hub), method="POST", body=[]).received(1)
+    call.upload(b"b", more=False)
+
+    assert (await call).data == ["a", "b"]
+
+
 async def test_an_exception_fails_the_stream_and_drops_a_half_written_frame(hub, caplog):
     call = await Call(Resumable(App(b"data: a\n\ndata: ha", RuntimeError("a secret")), hub))
 

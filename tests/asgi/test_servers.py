@@ -38,6 +38,10 @@ def test_resuming_failing_and_cancelling(server):
             events = read_in_pieces("POST", f"{url}{path}?to=50", [0, 70, 1, 200, 333, 90])
             assert [event.data for event in events] == [f"{n} é" for n in range(50)]
 
+        # It ends while the server is still handing over the request.
+        with httpx2.Client() as client:
+            assert all(client.get(f"{url}/quick").text.endswith(": end\n") for _ in range(50))
+
         events = read_in_pieces("POST", f"{url}/plain?to=5&fail=1", [100])
         assert [event.event for event in events] == [None] * 5 + ["error"]
 

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from midstream.asgi._delivery import send_body
+from midstream.asgi._delivery import finish, send_body
 from midstream.asgi._interrupt import Interrupt
 from midstream.asgi._types import Message, Send
 from midstream.hub import Reply
@@ -30,6 +30,7 @@ class FirstResponse:
 
     async def serve(self) -> bool:
         """Whether the client got it all."""
+        is_whole = False
         async with self._turn, self.interrupt:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEADER_WAIT):
@@ -37,8 +38,10 @@ class FirstResponse:
             if not self.interrupt.fired:
                 self.started = True
                 await self._send(self._start)
-                return await send_body(self._reply, self._send)
-        return False
+                is_whole = await send_body(self._reply, self._send)
+        if is_whole:
+            await finish(self._send)
+        return is_whole
 
     def hand_over(self, app_start: Message) -> Send:
         """Stop, before any event, and return a `send` that passes the app's own messages on."""

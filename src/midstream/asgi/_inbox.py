@@ -19,6 +19,9 @@ class Inbox:
         self._more_body: bool | None = None
         self._holding = False
         self._released = False
+        # An app whose answer is quick stops listening while its body is still being read. Granian
+        # follows such a cancelled read with a false disconnect, so only the app may ask again.
+        self._read_was_cancelled = False
         self._turn = asyncio.Lock()
         self._waiting: Interrupt | None = None
         self._backlog: list[Message] = []
@@ -44,10 +47,12 @@ class Inbox:
                 message = await self._pass_through()
             if message is not None and not (self._holding and self.client_gone):
                 return message
+        if self._read_was_cancelled:
+            self._read_was_cancelled = False
+            self._changed.set()
         self.listening = self._more_body is False
         while not self._backlog and not self._released:
-            self._changed.clear()
-            await self._changed.wait()
+            await self._change()
         if not self._backlog:
             self.listening = True
             return {"type": "http.disconnect"}
@@ -57,6 +62,8 @@ class Inbox:
     async def until_client_leaves(self) -> None:
         """Read on behalf of the app, which may never ask. Only after `hold`."""
         async with self._turn:
+            while self._read_was_cancelled:
+                await self._change()
             while not self.client_gone:
                 message = await self._next()
                 if self.client_gone:
@@ -64,14 +71,21 @@ class Inbox:
                 self._backlog.append(message)
                 self._changed.set()
                 while self._more_body and self._backlog_bytes() > _BACKLOG_BYTES:
-                    self._changed.clear()
-                    await self._changed.wait()
+                    await self._change()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     async def _pass_through(self) -> Message | None:
         if self._holding:
             return None
         if self._more_body is not False:
-            return await self._next()  # never broken off, which could lose a part of the body
+            try:
+                return await self._next()  # `hold` lets this be, or a part of the body is lost
+            except asyncio.CancelledError:
+                self._read_was_cancelled = self._holding
+                raise
         self._waiting = Interrupt()
         async with self._waiting:
             return await self._next()

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from starlette.responses import Response
 
+from midstream.asgi._delivery import fire_on_disconnect
 from midstream.asgi._interrupt import Interrupt
 from midstream.asgi._types import Receive
 from midstream.hub._reply import error_json
@@ -21,13 +22,7 @@ def error_response(status: int, type: str, message: str) -> Response:
 async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
     """End the block quietly on `http.disconnect`. Any request body is discarded meanwhile."""
     interrupt = Interrupt()
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        interrupt.fire()
-
-    watcher = asyncio.create_task(watch())
+    watcher = asyncio.create_task(fire_on_disconnect(receive, interrupt))
     try:
         async with interrupt:
             yield
