@@ -2,7 +2,7 @@
 
 import msgspec
 
-from midstream.sse._encoding import _json_text, to_field, to_utf8
+from midstream.sse._encoding import json_text, to_field, to_utf8
 from midstream.sse._framing import normalise_newlines
 
 
@@ -19,7 +19,7 @@ def format_response_as_sse(response: object, event_id: int | str) -> str:
         if "error" not in members:
             members.setdefault("result", None)
         response = members
-    return _frame(_json_text(response), event_id)
+    return _frame(json_text(response), event_id)
 
 
 def format_json_as_sse(json: str, event_id: int | str) -> str:
@@ -32,7 +32,7 @@ def format_json_as_sse(json: str, event_id: int | str) -> str:
 
 def frame(json: bytes, event_id: int | str) -> bytes:
     """`format_json_as_sse` from UTF-8 to UTF-8. Raises `InvalidPayload` for other bytes."""
-    return _frame(_json_text(msgspec.Raw(json)), event_id).encode()
+    return _frame(json_text(msgspec.Raw(json)), event_id).encode()
 
 
 def _frame(json: str, event_id: int | str) -> str:

@@ -82,7 +82,7 @@ def keep_alive(*, blank_line: bool = True) -> bytes:
 
 def encode_json(value: object) -> bytes:
     """Compact JSON, without the characters at which `str.splitlines` would cut a string."""
-    return _json_text(value).encode()
+    return json_text(value).encode()
 
 
 def to_utf8(text: str) -> bytes:
@@ -95,7 +95,7 @@ def to_utf8(text: str) -> bytes:
 def _to_text(data: object) -> str:
     if type(data) is not bytes:
         if type(data) is dict or not isinstance(data, (str, bytes, bytearray, memoryview)):
-            return _json_text(data)
+            return json_text(data)
         if isinstance(data, str):
             return _plain(data)
         data = bytes(data)
@@ -130,7 +130,7 @@ def _retry_line(retry: object) -> str:
     return f"retry: {retry}\n"
 
 
-def _json_text(value: object) -> str:
+def json_text(value: object) -> str:
     try:
         json = _to_json(value).decode()
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as cause:
