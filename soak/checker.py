@@ -11,7 +11,7 @@ SOURCE_FAILED = _endings.SOURCE_FAILED.message
 CANCELLED = _endings.CANCELLED.message
 UNKNOWN = ("The stream is unknown, expired or deleted.", refused(404))
 
-# The faults that may cause each ending. A quick restart of Redis with all its data excuses none.
+# The faults that may cause each ending. A store that is soon back with its data excuses none.
 CAUSES = {
     _endings.SHUT_DOWN.message: {Kind.TERM},
     _endings.WRITER_LOST.message: {Kind.KILL, Kind.OUTAGE, Kind.ROLLBACK},
@@ -33,12 +33,23 @@ def check(run):
     return anomalies
 
 
+def delays(run, stream, reading):
+    """The seconds that each event took to the waiting reader, unless a fault came in between."""
+    for index, since, until in reading.waits:
+        if index < len(stream.sent_at):
+            since = max(since, stream.sent_at[index])
+            if not any(fault.began < until and since < fault.ended for fault in run.faults):
+                yield until - since
+
+
 def _check_stream(run, stream):
     if stream.requests > 1 or (stream.id and not stream.requests):
         yield "requests", f"the upstream was asked {stream.requests} times"
     for reading in stream.readings:
         yield from _check_events(stream, reading)
         yield from _check_ending(run, stream, reading)
+        if (delay := max(delays(run, stream, reading), default=0)) > run.settings.lease:
+            yield "hang", f"an event took {delay:.1f} s to a waiting reader, and nothing was down"
     last_seen = max(reading.ended_at for reading in stream.readings)
     if any(fault.kind is Kind.ROLLBACK for fault in _faults_on(run, stream, last_seen)):
         return  # An ending that one reader saw may be gone for the next, and so may a cancellation.
@@ -136,6 +147,7 @@ def _faults_on(run, stream, until):
 
 
 def _effect(run, fault):
-    """A restart is an outage if it was so slow that a lease could lapse."""
+    """A restart or a freeze is an outage if it took so long that a lease could lapse."""
     slow = fault.ended - fault.began > run.settings.lease / 2
-    return Kind.OUTAGE if slow and fault.kind in (Kind.RESTART, Kind.CRASH) else fault.kind
+    harmless = fault.kind in (Kind.FREEZE, Kind.RESTART, Kind.CRASH)
+    return Kind.OUTAGE if slow and harmless else fault.kind

@@ -3,8 +3,9 @@
 import os
 import re
 import shutil
+import sqlite3
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from soak.records import Fault, Sample
@@ -13,6 +14,8 @@ from tests.support.redis import RedisServer
 from tests.support.serve import Serve
 
 _TRACEBACK = re.compile(r"^.*\nTraceback .*\n(?: .*\n)*.*", re.MULTILINE)
+# With the default lease, longer than either store waits for an answer.
+_FROZEN_LEASES = 1 / 3
 
 
 class Server:
@@ -51,18 +54,26 @@ class Server:
 
 
 class SqliteStore:
-    faults = ()
+    faults = (Kind.FREEZE,)
 
-    def __init__(self, directory):
+    def __init__(self, directory, lease):
+        self._lease = lease
         self._path = directory / "streams.db"
         self.url = f"sqlite:///{self._path}"
 
     def size(self):
         return self._path.stat().st_size
 
+    def suffer(self, kind):
+        with closing(sqlite3.connect(self._path, timeout=60)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            began = time.monotonic()
+            time.sleep(_FROZEN_LEASES * self._lease)
+        return Fault(kind, None, began, time.monotonic())
+
 
 class RedisStore:
-    faults = (Kind.RESTART, Kind.CRASH, Kind.ROLLBACK, Kind.WIPE, Kind.OUTAGE)
+    faults = (Kind.FREEZE, Kind.RESTART, Kind.CRASH, Kind.ROLLBACK, Kind.WIPE, Kind.OUTAGE)
 
     def __init__(self, redis, lease):
         self._redis = redis
@@ -75,6 +86,14 @@ class RedisStore:
 
     def suffer(self, kind):
         began = time.monotonic()
+        if kind is Kind.FREEZE:
+            with self._redis.paused():
+                time.sleep(_FROZEN_LEASES * self._lease)
+        else:
+            self._restart(kind)
+        return Fault(kind, None, began, time.monotonic())
+
+    def _restart(self, kind):
         if kind is Kind.RESTART:
             self._redis.stop()
         elif kind is Kind.ROLLBACK:
@@ -85,7 +104,6 @@ class RedisStore:
             shutil.rmtree(self._journal)
         time.sleep(1.3 * self._lease if kind is Kind.OUTAGE else 0.5)
         self._redis.start()
-        return Fault(kind, None, began, time.monotonic())
 
     def _lose_a_second(self):
         """What a power cut does under `appendfsync everysec`."""
@@ -100,7 +118,7 @@ class RedisStore:
 @contextmanager
 def open_store(run, directory):
     if run.store == "sqlite":
-        yield SqliteStore(directory)
+        yield SqliteStore(directory, run.settings.lease)
     else:
         with RedisServer(directory, *RedisServer.DURABLE) as redis:
             yield RedisStore(redis, run.settings.lease)

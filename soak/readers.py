@@ -115,20 +115,21 @@ class Reader:
 
     async def _read(self, events, play=None):
         reading, ending = self._reading, records.COMPLETED
-        waiting_since = monotonic()
+        waiting_since, reconnections = monotonic(), 0
         async for event in events:
-            reading.longest_wait = max(reading.longest_wait, monotonic() - waiting_since)
             if ending != records.COMPLETED:
                 return "an event came after the error"
             if event.event == "error":
                 ending, reading.error_id = json.loads(event.data)["error"]["message"], event.id
                 continue
+            if reading.reconnections == reconnections:
+                reading.waits.append((len(reading.ids), waiting_since, monotonic()))
             reading.ids.append(event.id)
             reading.digests.append(digest(event.event, event.data))
             self._deadline.reschedule(None)
             if play and not await play(events.location, len(reading.ids)):
                 return records.LEFT
-            waiting_since = monotonic()
+            waiting_since, reconnections = monotonic(), reading.reconnections
             self._deadline.reschedule(asyncio.get_running_loop().time() + self._patience)
         return ending
 

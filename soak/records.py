@@ -30,7 +30,8 @@ class Reading:
     ending: str = HUNG
     error_id: str | None = None
     ended_at: float = 0
-    longest_wait: float = 0
+    # For each event that came without a reconnection: its index, and the wait's start and end.
+    waits: list[tuple[int, float, float]] = field(default_factory=list)
     reconnections: int = 0
     stalled: bool = False
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from statistics import median
 
+from soak.checker import delays
 from soak.levels import trends
 
 _ANOMALIES_SHOWN = 40
@@ -12,6 +13,13 @@ def report(run, anomalies):
     settings = run.settings
     readings = [reading for stream in run.streams for reading in stream.readings]
     at_once = [sample.streams for sample in run.samples] or [0]
+    waits = sorted(
+        delay
+        for stream in run.streams
+        for reading in stream.readings
+        for delay in delays(run, stream, reading)
+    ) or [0]
+    cancelled = [stream for stream in run.streams if stream.cancel_sent_at]
     lines = [
         f"{run.store}: {settings.seconds:g} s, seed {settings.seed}, {run.cores:.2f} cores",
         f"Streams: {len(run.streams):,}; running at once: median {median(at_once):.0f}, "
@@ -19,8 +27,11 @@ def report(run, anomalies):
         f"Events: {sum(len(stream.digests) for stream in run.streams):,} sent, "
         f"{sum(len(reading.ids) for reading in readings):,} read",
         f"Readers: {len(readings):,}, of which {sum(each.stalled for each in readings):,} stalled; "
-        f"{sum(each.reconnections for each in readings):,} attempts to resume; "
-        f"longest wait {max(each.longest_wait for each in readings):.1f} s",
+        f"{sum(each.reconnections for each in readings):,} attempts to resume",
+        f"Seconds to a waiting reader, between faults: median {median(waits):.3f}, "
+        f"99th percentile {waits[len(waits) * 99 // 100]:.3f}, most {waits[-1]:.3f}",
+        f"Cancellations: {len(cancelled):,} sent, "
+        f"{sum(bool(stream.cancel_confirmed_at) for stream in cancelled):,} confirmed",
         *_table("Connections broken", run.cuts),
         *_table("Faults", Counter(fault.kind for fault in run.faults)),
         *_table("Endings", Counter(reading.ending for reading in readings)),

@@ -10,6 +10,7 @@ class Kind(StrEnum):
 
     KILL = "server killed"
     TERM = "server terminated"
+    FREEZE = "store frozen for a third of the lease"
     RESTART = "Redis restarted"
     CRASH = "Redis killed"
     ROLLBACK = "Redis lost its newest writes"
@@ -19,7 +20,7 @@ class Kind(StrEnum):
 
 SERVER_FAULTS = (Kind.KILL, Kind.TERM)
 ALL_FAULTS = (
-    *(Kind.KILL, Kind.RESTART, Kind.TERM, Kind.CRASH, Kind.KILL),
+    *(Kind.KILL, Kind.RESTART, Kind.TERM, Kind.CRASH, Kind.KILL, Kind.FREEZE),
     *(Kind.ROLLBACK, Kind.TERM, Kind.OUTAGE, Kind.KILL, Kind.WIPE),
 )
 
@@ -85,7 +86,7 @@ def script_for(settings, number):
         stall = 2.5 * settings.stall_timeout
         return Script(100, 0.01, 64 * 1024, stall_after=1, stall=stall, late_by=stall / 2)
     seconds = draw.uniform(*settings.stream_seconds)
-    events = draw.randint(5, 55)
+    events = draw.randint(10, 50)
 
     def sometimes(share):
         return draw.randrange(1, events) if draw.random() < share else None

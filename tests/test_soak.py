@@ -142,6 +142,13 @@ def test_success_is_false_if_the_upstream_did_not_finish():
     assert found(run_of(reading_of(range(20)), finished=False)) == {"false success"}
 
 
+def test_a_hang_that_clears_by_itself_is_caught():
+    reading = replace(reading_of(range(20)), waits=[(3, 102, 115)])
+    assert found(run_of(reading)) == {"hang"}
+    assert found(run_of(reading, faults=[fault(Kind.OUTAGE, at=102, lasting=12)])) == set()
+    assert found(run_of(replace(reading, waits=[(15, 102, 115)]))) == set()
+
+
 def test_no_fault_excuses_a_hang():
     faults = [fault(kind) for kind in Kind]
     hung = reading_of(range(9), records.HUNG, in_log=False)
