@@ -114,6 +114,24 @@ async def test_a_change_that_only_the_artifacts_show_is_noticed():
             assert (await Caller(url).subscribe("t", 2)).story == story
 
 
+async def test_a_task_that_works_outside_the_log_is_reported_between_quick_heartbeats():
+    agent = PlainAgent([task("WORKING"), status("INPUT_REQUIRED")])
+    agent.task = task("WORKING")
+    with resumable(agent.app, Hub("memory://", heartbeat=0.02)) as url:
+        await Caller(url).send("")
+        async with asyncio.timeout(20):
+            assert (await Caller(url).subscribe("t", 0)).story == "input-required error"
+
+
+async def test_another_envelope_keeps_a_retry_and_an_event_that_came_without_one():
+    bare = f"retry: 7\ndata: {json.dumps(WHOLE[1])}\n\n"
+    with resumable(PlainAgent([WHOLE[0], bare, WHOLE[2]]).app) as url:
+        await Caller(url).send("")
+        replay = await Caller(url).subscribe("t", 0, request_id=2)
+    assert replay.story == "0 completed"
+    assert replay.body.startswith(b"retry: 7\n")
+
+
 async def test_a_task_id_that_is_given_out_again_does_not_get_the_same_seqs():
     with resumable(PlainAgent().app) as url:
         assert [(await Caller(url).send("")).seqs for _ in "12"] == [[0, 1, 2], [3, 4, 5]]

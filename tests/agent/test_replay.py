@@ -25,6 +25,21 @@ async def test_after_the_end_it_replays_exactly_what_follows_in_the_new_envelope
     assert replay.body == b": end\n"
 
 
+async def test_a_replays_location_stops_an_event_source_only_if_nothing_is_left(caller):
+    first = await caller.send("1 ask")
+    location = (await caller.subscribe(first.task_id, 0)).location
+    assert (await caller.request("GET", location, first.ids[-2])).story == "input-required"
+    assert (await caller.request("GET", location, first.ids[-1])).status == 204
+    await caller.send("1", first.task_id, verb="send")
+    assert (await caller.request("GET", location, first.ids[-1])).story == "task:completed"
+
+
+async def test_a_refusal_has_the_form_that_the_agents_own_subscription_gives_it(caller):
+    own, replay = await caller.subscribe("nope"), await caller.subscribe("nope", 0)
+    assert (replay.status, len(replay.events)) == (own.status, len(own.events))
+    assert replay.typed[0].message == own.typed[0].message
+
+
 async def test_concurrent_subscribers_join_the_live_task_and_nothing_is_logged_twice(caller, gate):
     async with caller.sending(f"2 {gate} 2") as first:
         await first.read(4)

@@ -1,6 +1,6 @@
 """Where an A2A stream may end."""
 
-from midstream.a2a._types import ends_turn, is_terminal
+from midstream.a2a._types import ends_turn, is_from_user, is_terminal
 from midstream.a2a._versions import Json
 
 
@@ -23,7 +23,7 @@ class EndWatch:
             # A later turn may open with the task as the last one left it, and then set to work.
             self.reached = self.reached and not self._only_a_snapshot
         elif key == "message":
-            if str(event.get("role")).lower() not in ("user", "role_user"):
+            if not is_from_user(str(event.get("role"))):
                 self.reached, self._only_a_snapshot = True, False
         else:
             state = state_of(event)

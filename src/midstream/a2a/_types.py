@@ -25,6 +25,10 @@ def ends_turn(state: str) -> bool:
     return phase in _TERMINAL or phase in _INTERRUPTED
 
 
+def is_from_user(role: str) -> bool:
+    return role.lower() in ("user", "role_user")
+
+
 class _Object(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     pass
 

@@ -26,7 +26,7 @@ _OWN_HEADERS = {
 
 @dataclass
 class Answer:
-    """The agent's response. `status` is 0 if it gave no whole one."""
+    """The agent's response. `status` is 0 if it broke off, and an event stream has no body."""
 
     status: int = 0
     headers: Headers = field(default_factory=list)
@@ -49,6 +49,13 @@ class Refusal:
     def is_not_found(self) -> bool:
         code = self.error.get("code") if isinstance(self.error, dict) else None
         return self.answer.status == 404 or code == _TASK_NOT_FOUND
+
+
+def caller_of(scope: Scope) -> tuple[bytes, Headers]:
+    """The query and headers with which a request's sender would make another."""
+    query = scope.get("query_string", b"").partition(b"midstream=")[0].rstrip(b"&")
+    headers = [(name.lower(), value) for name, value in scope["headers"]]
+    return query, [pair for pair in headers if pair[0] not in _OWN_HEADERS]
 
 
 class Agent:
@@ -77,11 +84,10 @@ class Agent:
         self, scope: Scope, endpoint: Endpoint, envelope: Envelope, task_id: str
     ) -> Json | Refusal:
         """The task, if the agent shows it at `endpoint` to the sender of this request."""
-        headers = [pair for pair in scope["headers"] if pair[0].lower() not in _OWN_HEADERS]
+        query, headers = caller_of(scope)
         headers.append((b"accept", b"application/json, application/a2a+json"))
         if endpoint.version is not None:
             headers.append((b"a2a-version", endpoint.version.encode()))
-        query = scope.get("query_string", b"").partition(b"midstream=")[0].rstrip(b"&")
         tenant = {"tenant": endpoint.tenant} if endpoint.tenant else {}
         if endpoint.jsonrpc:
             method = "GetTask" if endpoint.spelling is Spelling.V1 else "tasks/get"
@@ -126,6 +132,7 @@ class Agent:
             if message["type"] == "http.response.start":
                 start.status, start.headers = message["status"], headers_of(message)
                 if is_event_stream(message, start.headers):
+                    answer.status = start.status
                     call.cancel()  # It is no answer to this request, and may never end.
                 return
             chunks.append(message.get("body", b""))

@@ -96,14 +96,14 @@ def parse_call(scope: Scope, body: Json | None) -> Call | None:
     if method in ("GET", "POST") and path.endswith(_SUBSCRIBE_PATH):
         prefix, found, task_id = path.removesuffix(_SUBSCRIBE_PATH).rpartition("/tasks/")
         return _rest_call(scope, prefix, task_id, body) if found else None
-    if (known := _METHODS.get(_text(body, "method"))) is None:
+    if (known := _METHODS.get(text_field(body, "method"))) is None:
         return None
     spelling, subscribes = known
     params = body.get("params")
     version = header(scope, b"a2a-version")
-    endpoint = Endpoint(spelling, True, path, _text(params, "tenant"), version)
+    endpoint = Endpoint(spelling, True, path, text_field(params, "tenant"), version)
     envelope = Envelope(spelling, dump(body.get("id")).decode())
-    return _call(endpoint, envelope, _text(params, "id") if subscribes else None, params)
+    return _call(endpoint, envelope, text_field(params, "id") if subscribes else None, params)
 
 
 def _rest_call(scope: Scope, path: str, task_id: str | None, body: Json) -> Call:
@@ -111,7 +111,7 @@ def _rest_call(scope: Scope, path: str, task_id: str | None, body: Json) -> Call
     version = header(scope, b"a2a-version")
     is_old = (version or query.get("A2A-Version") or "0.3").startswith("0.")
     spelling = Spelling.V03_REST if is_old and path.endswith("/v1") else Spelling.V1
-    tenant = _text(body, "tenant") or query.get("tenant", "")
+    tenant = text_field(body, "tenant") or query.get("tenant", "")
     if f"/{tenant}/" in f"{path}/":
         tenant = ""  # The path says it, also in requests that have no body.
     endpoint = Endpoint(spelling, False, path, tenant, version)
@@ -123,11 +123,12 @@ def _call(endpoint: Endpoint, envelope: Envelope, subscribed: str | None, params
         return Call(endpoint, envelope, True, subscribed, "")
     message = params.get("message") if isinstance(params, dict) else None
     # Servers built on protobuf also take the fields' original names.
-    task_id = _text(message, "taskId") or _text(message, "task_id")
-    message_id = _text(message, "messageId") or _text(message, "message_id")
+    task_id = text_field(message, "taskId") or text_field(message, "task_id")
+    message_id = text_field(message, "messageId") or text_field(message, "message_id")
     return Call(endpoint, envelope, False, task_id, message_id)
 
 
-def _text(fields: object, name: str) -> str:
+def text_field(fields: object, name: str) -> str:
+    """A string member of a JSON object, fit to be stored. Anything else is empty."""
     value = fields.get(name) if isinstance(fields, dict) else None
     return value.encode(errors="replace").decode() if isinstance(value, str) else ""

@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from midstream.a2a._ending import EndWatch
 from midstream.a2a._formatting import frame
 from midstream.a2a._versions import Json, unwrap
-from midstream.asgi._agent._envelope import load_object
+from midstream.asgi._agent._envelope import kept_lines, load_object
 from midstream.asgi._capture import Capture
 from midstream.errors import InvalidPayload
 from midstream.hub._appender import Appender
@@ -26,8 +26,15 @@ _FITS_EVENT_ID = re.compile(r"[^\r\n\0\ud800-\udfff]+")
 # Most events begin so, with or without a JSON-RPC envelope, and need not be parsed.
 _ARTIFACT_UPDATE = re.compile(rb'data: \{[^{]*(?:\{[^{]*)?"artifact(?:Update)?": ?\{')
 
-# Takes a task's id and context id, and gives the seq of the turn's first event if it is indexed.
-Numbering = Callable[[str, object], Awaitable[int | None]]
+
+class Numbering(Protocol):
+    """What makes a stream a turn of its task."""
+
+    async def enter_turn(self, stream_id: str, task_id: str, first_event: Json) -> int | None:
+        """The task's seq for the stream's first event, or `None` if it stays out of that log."""
+
+    def leave_turn(self) -> None:
+        """The stream gets no more events."""
 
 
 class TaskCapture(Capture):
@@ -41,6 +48,7 @@ class TaskCapture(Capture):
     ) -> None:
         super().__init__(appender, max_event_bytes, replace_ids=True)
         self._numbering = numbering
+        self._is_named = numbering is None
         self._waiting: list[bytes] = []
         self._name = appender.feed.stream_id
         self._base = 0
@@ -55,13 +63,15 @@ class TaskCapture(Capture):
         self._log_waiting()
         if not self._end.reached and self._appender.accepting:
             self._fail(STOPPED_EARLY)
+        if self._numbering is not None:
+            self._numbering.leave_turn()  # now, so that it takes no commit of its own
 
     def _fail(self, ending: Ending) -> None:
         logger.error("Stream %s failed. %s", label(self._appender.feed.stream_id), ending.message)
         self._appender.end(ending)
 
     def _keep(self, event: bytes) -> bool:
-        if self._numbering is not None:
+        if not self._is_named:
             self._waiting.append(event)
             return True
         appender = self._appender
@@ -78,26 +88,23 @@ class TaskCapture(Capture):
     def _follow_and_frame(self, event: bytes, event_id: str) -> bytes:
         fields = parse_frame(event)
         data = fields.data or b""
-        head = b"" if fields.event is None else b"event: %b\n" % fields.event
-        if fields.retry is not None:
-            head += b"retry: %d\n" % fields.retry
         if fields.event == b"error":
             self._end.reached = True
         if (payload := load_object(data)) is not None:
             self._follow(payload)
-        return head + frame(data, event_id)
+        return kept_lines(fields) + frame(data, event_id)
 
     async def _flush(self) -> None:
         if self._numbering is None or not self._waiting:
             await super()._flush()
             return
         task = _task_of(load_object(parse_frame(self._waiting[0]).data or b"") or {})
-        if task and (base := await self._numbering(*task)) is not None:
+        if task and (base := await self._numbering.enter_turn(self._name, *task)) is not None:
             self._name, self._base = task[0], base
         self._log_waiting()
 
     def _log_waiting(self) -> None:
-        self._numbering = None
+        self._is_named = True
         while self._waiting and self._appender.accepting:
             self._keep(self._waiting.pop(0))
 
@@ -108,10 +115,10 @@ class TaskCapture(Capture):
             self._end.see(*event)
 
 
-def _task_of(payload: Json) -> tuple[str, object] | None:
-    """The id and context id of the task that an event is about."""
+def _task_of(payload: Json) -> tuple[str, Json] | None:
+    """The id of the task that an event is about, and the event's fields."""
     key, fields = unwrap(payload.get("result", payload)) or ("message", {})
     task_id = fields.get("id" if key == "task" else "taskId")
     if key == "message" or not isinstance(task_id, str) or not _FITS_EVENT_ID.fullmatch(task_id):
         return None
-    return task_id, fields.get("contextId")
+    return task_id, fields

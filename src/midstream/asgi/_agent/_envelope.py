@@ -10,7 +10,7 @@ from midstream.a2a._versions import Json, Spelling, translate, unwrap, wrap
 from midstream.errors import InvalidPayload, MidstreamError
 from midstream.sse import encode
 from midstream.sse._encoding import encode_json
-from midstream.sse._fields import parse_frame
+from midstream.sse._fields import Fields, parse_frame
 from midstream.sse._payloads import error_message
 
 # By HTTP status: the JSON-RPC code, and the name of the google.rpc code. A stream that is gone is
@@ -38,6 +38,12 @@ def dump(value: object) -> bytes:
         return encode_json(value)
     except InvalidPayload:
         return json.dumps(value).encode()  # It keeps the lone surrogates that msgspec refuses.
+
+
+def kept_lines(fields: Fields) -> bytes:
+    """The lines of an agent's event that go out with its data."""
+    name = b"" if fields.event is None else b"event: %b\n" % fields.event
+    return name if fields.retry is None else name + b"retry: %d\n" % fields.retry
 
 
 class Envelope(msgspec.Struct, frozen=True):
@@ -76,16 +82,16 @@ class Envelope(msgspec.Struct, frozen=True):
         data, event_id = fields.data or b"", (fields.id or b"").decode()
         if (payload := load_object(data)) is None:
             return event + b"\n\n"
-        if payload.get("error") is not None:
-            if source.jsonrpc == self.jsonrpc:
-                return self.error_event(self._seal({"error": payload["error"]}), event_id)
+        error = payload.get("error")
+        if error is not None and source.jsonrpc == self.jsonrpc:
+            return self.error_event(self.seal({"error": error}), event_id)
+        if error is not None or fields.event == b"error":
             error = parse_error(error_message(data), data)
             return self.error_event(self._error(500, error.message, error.data), event_id)
-        result = payload.get("result") if source.jsonrpc else payload
+        result = payload.get("result", payload) if source.jsonrpc else payload
         if source.spelling is not self.spelling and (found := unwrap(result)):
             result = translate(*found, source.spelling, self.spelling)
-        name = b"" if fields.event is None else b"event: %b\n" % fields.event
-        return name + frame(self._success(result), event_id)
+        return kept_lines(fields) + frame(self._success(result), event_id)
 
     def _error(self, status: int, message: str, details: object) -> bytes:
         code, name = _CODES[status]
@@ -93,15 +99,15 @@ class Envelope(msgspec.Struct, frozen=True):
         error["message"] = message
         if details:
             error["data" if self.jsonrpc else "details"] = details
-        return self._seal({"error": error})
+        return self.seal({"error": error})
 
     def _success(self, result: object) -> bytes:
-        return self._seal({"result": result}) if self.jsonrpc else dump(result)
+        return self.seal({"result": result}) if self.jsonrpc else dump(result)
 
     def request(self, method: str, params: Json) -> bytes:
-        return self._seal({"method": method, "params": params})
+        return self.seal({"method": method, "params": params})
 
-    def _seal(self, members: Json) -> bytes:
+    def seal(self, members: Json) -> bytes:
         if self.request_id is None:
             return dump(members)
         return b'{"jsonrpc":"2.0","id":%b,%b' % (self.request_id.encode(), dump(members)[1:])

@@ -9,11 +9,13 @@ import msgspec
 
 from midstream.a2a._ending import state_of
 from midstream.a2a._types import ends_turn, is_terminal
+from midstream.a2a._versions import Json
 from midstream.asgi._agent._asking import Agent, Refusal
 from midstream.asgi._agent._calls import Call
 from midstream.asgi._agent._capture import Numbering, TaskCapture
 from midstream.asgi._agent._frames import EventCursor, events_reply
-from midstream.asgi._agent._index import Claim, Index
+from midstream.asgi._agent._index import Claim
+from midstream.asgi._agent._locating import Locator
 from midstream.asgi._capture import Capture
 from midstream.asgi._exchange import Exchange
 from midstream.asgi._host import Host
@@ -31,8 +33,8 @@ logger = logging.getLogger("midstream.asgi")
 # A client may answer `input-required` before the stream that asked has ended, which background
 # tasks can delay by a second.
 _HANDOVER = 2.0
-# The task's store may not know yet that input was asked for.
-_HANDOVER_WHILE_WORKING = 0.25
+# The task's store may not know yet that input was asked for, or the log that a turn has ended.
+_BRIEF_HANDOVER = 0.25
 
 
 class CallMeta(Meta, kw_only=True):
@@ -98,7 +100,7 @@ class TurnExchange(CallExchange):
             await super().run(app)
         finally:
             if self._recording is None:
-                self._release()
+                self.leave_turn()
 
     async def _await_turn(self) -> None:
         """Claim the index before the agent hears of a follow-up.
@@ -111,10 +113,9 @@ class TurnExchange(CallExchange):
         if isinstance(task, Refusal):
             self._opens_task = task.is_not_found  # 0.3 servers let a client choose the id
         elif not is_terminal(state := state_of(task)):
-            index = await self._index(call.task_id, task.get("contextId"))
-            self._claim = await index.claim(
-                _HANDOVER if ends_turn(state) else _HANDOVER_WHILE_WORKING
-            )
+            locator = await self._locator(call.task_id, task)
+            patience = _HANDOVER if ends_turn(state) else _BRIEF_HANDOVER
+            self._claim = await locator.claim(patience, is_new=False)
             self._overlaps = self._claim is None
 
     async def _on_start(self, message: Message) -> None:
@@ -124,36 +125,34 @@ class TurnExchange(CallExchange):
             self._answering.set()
 
     def _numbering(self, appender: Appender) -> Numbering | None:
-        appender.feed.on_close.append(self._release)
+        appender.feed.on_close.append(self.leave_turn)
+        return None if self._overlaps else self
 
-        async def enter_turn(task_id: str, context: object) -> int | None:
-            try:
-                return await self._enter_turn(appender.feed.stream_id, task_id, context)
-            except StoreUnavailable as error:
-                logger.error("A turn cannot be replayed by its task's id: %s", error)
+    async def enter_turn(self, stream_id: str, task_id: str, first_event: Json) -> int | None:
+        is_named_task = task_id == self._call.task_id
+        is_new = self._opens_task or not is_named_task
+        try:
+            if self._claim is None or not is_named_task:
+                self.leave_turn()
+                locator = await self._locator(task_id, first_event)
+                self._claim = await locator.claim(_BRIEF_HANDOVER, is_new=is_new)
+            if self._claim is None:
                 return None
-            finally:
-                if appender.feed.outcome is not None:
-                    self._release()
-
-        return None if self._overlaps else enter_turn
-
-    async def _enter_turn(self, stream_id: str, task_id: str, context: object) -> int | None:
-        if self._claim is None or task_id != self._call.task_id:
-            self._release()
-            self._claim = await (await self._index(task_id, context)).claim()
-        if self._claim is None:
+            return await self._claim.add_turn(stream_id, self._call, opens_task=is_new)
+        except StoreUnavailable as error:
+            logger.error("A turn cannot be replayed by its task's id: %s", error)
             return None
-        opens_task = self._opens_task or task_id != self._call.task_id
-        return await self._claim.add_turn(stream_id, self._call, opens_task=opens_task)
+        finally:
+            if self._recording is None or not self._recording.appender.accepting:
+                self.leave_turn()  # The stream ended while the claim was being made.
 
-    async def _index(self, task_id: str, context: object) -> Index:
-        session = await self._host.hub._session()
-        return await Index.of(session, self._agent, self._request, self._call, task_id, context)
-
-    def _release(self) -> None:
+    def leave_turn(self) -> None:
         if self._claim is not None:
             self._claim.release()
+
+    async def _locator(self, task_id: str, shown: Json) -> Locator:
+        session = await self._host.hub._session()
+        return await Locator.of(session, self._agent, self._request, self._call, task_id, shown)
 
     def _let_run(self, recording: Recording) -> None:
         """The task goes on without its client, so its log must too."""

@@ -5,16 +5,13 @@ keeps it from expiring and keeps a second turn from taking the same seqs.
 """
 
 import asyncio
-import hashlib
 from dataclasses import dataclass
 from time import monotonic, time_ns
 
 import msgspec
 
-from midstream.asgi._agent._asking import Agent, Refusal
-from midstream.asgi._agent._calls import Call, Endpoint
-from midstream.asgi._agent._envelope import Envelope, dump
-from midstream.asgi._types import Scope
+from midstream.asgi._agent._calls import Call
+from midstream.asgi._agent._envelope import Envelope
 from midstream.errors import StoreUnavailable, StreamExists, UnknownStream
 from midstream.hub._appender import Appender
 from midstream.hub._cursor import end_of
@@ -52,33 +49,7 @@ class Index:
 
     session: Session
     stream_id: str
-    endpoint: Endpoint
-
-    @classmethod
-    async def of(
-        cls, session: Session, agent: Agent, scope: Scope, call: Call, task_id: str, context: object
-    ) -> "Index":
-        """The index of the task that `call`'s endpoint knows by this id and context id.
-
-        The path of an agent's one binding says nothing of the other's, so the usual index is named
-        without it. It belongs to the endpoint that made it. If a task of another path or tenant
-        has the same ids, it gets an index that is named with its endpoint.
-        """
-        endpoint = call.endpoint
-        task = [await agent.name(scope), scope.get("root_path", ""), task_id, context or ""]
-        usual, apart = _stream_id(task), _stream_id([*task, *endpoint.place])
-        kept_apart, page = await session.log.read([(apart, 0), (usual, 0)], 0)
-        if kept_apart is not None:
-            return cls(session, apart, endpoint)
-        if page is None:
-            return cls(session, usual, endpoint)
-        maker = msgspec.json.decode(page.record.meta, type=Endpoint)
-        shared = maker.place == endpoint.place or (
-            maker.may_be_other_binding_of(endpoint)
-            # In case it is another agent's after all, the caller must be let in there too.
-            and not isinstance(await agent.get_task(scope, maker, call.envelope, task_id), Refusal)
-        )
-        return cls(session, usual if shared else apart, endpoint)
+    meta: str  # what it is given if it does not exist
 
     async def read(self) -> tuple[list[Turn], bool]:
         """The turns, and whether one is being streamed or is about to be."""
@@ -93,19 +64,23 @@ class Index:
             if not page.segments or (seq := page.segments[-1].end) >= page.record.next:
                 return turns, page.record.ending is None
 
-    async def claim(self, patience: float = 0) -> "Claim | None":
+    async def create(self) -> "Claim | None":
+        """Become the writer of the first turn, unless the index exists."""
+        return await self._begin(reopen=False)
+
+    async def claim(self, patience: float) -> "Claim | None":
         """Become the writer of the next turn, unless another is still at it after `patience`."""
         deadline = monotonic() + patience
-        meta = msgspec.json.encode(self.endpoint).decode()
-        while True:
-            try:
-                appender, record = await self.session.begin(self.stream_id, meta, reopen=True)
-            except StreamExists:
-                if monotonic() >= deadline:
-                    return None
-                await asyncio.sleep(POLL)
-            else:
-                return Claim(self, appender, is_empty=record.next == 0)
+        while (claim := await self._begin(reopen=True)) is None and monotonic() < deadline:
+            await asyncio.sleep(POLL)
+        return claim
+
+    async def _begin(self, *, reopen: bool) -> "Claim | None":
+        try:
+            appender, record = await self.session.begin(self.stream_id, self.meta, reopen=reopen)
+        except StreamExists:
+            return None
+        return Claim(self, appender, is_empty=record.next == 0)
 
 
 @dataclass(frozen=True)
@@ -140,8 +115,3 @@ class Claim:
             return turns[-1].base + end_of(record)
         # The earlier seqs are unknown, but no task has had an event in every microsecond since.
         return time_ns() // 1000
-
-
-def _stream_id(names: list[object]) -> str:
-    # Not of the generated form, so no request can name it.
-    return "a2a_" + hashlib.sha256(dump(names)).hexdigest()[:40]

@@ -58,11 +58,29 @@ class TaskCursor:
         self._index = index
         self._call = call
         self._get_task = get_task
-        self._turn = start[0]
-        self._cursor: EventCursor | None = self._open(*start, seq)
+        self._turn, self._first_record = start
+        self._first_seq = seq
+        self._cursor: EventCursor | None = None
+        self._looks = 0
         self._delivered = False
         self._silent = False
         self._done = False
+
+    async def has_nothing_left(self) -> bool:
+        """Whether reading would end at once, with no event. Only before `open`."""
+        record = self._first_record
+        if record.ending is None or self._first_seq - self._turn.base < end_of(record):
+            return False
+        turns, in_use = await self._index.read()
+        if in_use or turns[-1:] != [self._turn]:
+            return False
+        try:
+            return await self._missed_task(turns) is None
+        except Failure:
+            return False
+
+    def open(self) -> None:
+        self._cursor = self._open(self._turn, self._first_record, self._first_seq)
 
     async def read(self) -> bytes | None:
         self._silent = False
@@ -99,11 +117,12 @@ class TaskCursor:
 
     async def _between_turns(self) -> bytes | None:
         """Open the next turn or conclude. Returns what is to be sent, if anything."""
-        began, looks = monotonic(), 0
+        began = monotonic()
         while not self._silent:
             turns, in_use = await self._index.read()
             if later := [turn for turn in turns if turn.base > self._turn.base]:
                 self._turn = turn = later[0]
+                self._looks = 0
                 record = await self._index.session.record(turn.stream_id)
                 self._cursor = self._open(turn, record, turn.base)
                 return None
@@ -117,7 +136,8 @@ class TaskCursor:
             if task is None or ends_turn(state_of(task)):
                 self._done = True
                 return None if task is None else self._call.envelope.task_event(task)
-            if (looks := looks + 1) == _LOOKS:
+            self._looks += 1
+            if self._looks == _LOOKS:
                 raise Failure(_MOVED_ON, None)
             await asyncio.sleep(_LOOK_INTERVAL)
         return b""

@@ -13,7 +13,7 @@ from midstream.asgi._agent._calls import Call
 from midstream.asgi._agent._envelope import Envelope
 from midstream.asgi._agent._exchange import CallMeta
 from midstream.asgi._agent._frames import EventCursor, events_reply, last_event, served_id
-from midstream.asgi._agent._index import Index
+from midstream.asgi._agent._locating import Locator
 from midstream.asgi._agent._replay import TaskCursor, find_start
 from midstream.asgi._host import Host
 from midstream.asgi._interrupt import Interrupt
@@ -21,7 +21,13 @@ from midstream.asgi._ownership import owner_hash
 from midstream.asgi._request import Target, is_browser, location
 from midstream.asgi._response import location_headers
 from midstream.asgi._types import Scope
-from midstream.errors import InvalidEventId, MidstreamError, StoreUnavailable, StreamExists
+from midstream.errors import (
+    EventsExpired,
+    InvalidEventId,
+    MidstreamError,
+    StoreUnavailable,
+    StreamExists,
+)
 from midstream.hub import Reply
 from midstream.hub._cursor import check_position, end_of
 from midstream.hub._endings import COMPLETED
@@ -68,7 +74,9 @@ class Resumer:
         if call is not None and call.subscribes and first.task_id not in ("", call.task_id):
             raise InvalidEventId("the event id is another task's")
         if stored.after is not None:
-            return await self._resume_replay(target, record, first, stored.after)
+            return await self._resume_replay(
+                target, record, first, stored.after, at_location=call is None
+            )
         session = await self.host.hub._session()
         name, base = stream_id, 0
         if (last := await last_event(session, stream_id, record)) is not None:
@@ -89,10 +97,14 @@ class Resumer:
 
         return events_reply(session, open_cursor, envelope, self.interrupt)
 
-    async def _resume_replay(self, target: Target, record: Record, call: Call, after: int) -> Reply:
+    async def _resume_replay(
+        self, target: Target, record: Record, call: Call, after: int, *, at_location: bool
+    ) -> Reply:
         if target.last_event_id:
             after = _seq_in(target.last_event_id, call.task_id, target.stream_id)
-        reply = await self._replay(call, after, target.stream_id, record.meta)
+        reply = await self._replay(
+            call, after, target.stream_id, record.meta, at_location=at_location
+        )
         if not isinstance(reply, Refusal):
             return reply
         # A location speaks in HTTP statuses, which a JSON-RPC refusal lacks.
@@ -102,20 +114,25 @@ class Resumer:
             raise StoreUnavailable("the agent did not answer GetTask")
         return _passed_on(reply, call.envelope, self.host.hub._limits)
 
-    async def _replay(self, call: Call, after: int, ticket: str, meta: str) -> Reply | Refusal:
+    async def _replay(
+        self, call: Call, after: int, ticket: str, meta: str, *, at_location: bool = False
+    ) -> Reply | Refusal:
         get_task = partial(
             self.agent.get_task, self.scope, call.endpoint, call.envelope, call.task_id
         )
         if isinstance(task := await get_task(), Refusal):
             return task
         session = await self.host.hub._session()
-        context = task.get("contextId")
-        index = await Index.of(session, self.agent, self.scope, call, call.task_id, context)
-        start = await find_start(index, after + 1)
+        locator = await Locator.of(session, self.agent, self.scope, call, call.task_id, task)
+        if (index := await locator.find()) is None:
+            raise EventsExpired("the task has no log")
+        cursor = TaskCursor(index, call, await find_start(index, after + 1), after + 1, get_task)
+        if at_location and await cursor.has_nothing_left():
+            return plain_reply(204)
         await _renew(session, ticket, meta)
 
         def open_cursor() -> TaskCursor:
-            cursor = TaskCursor(index, call, start, after + 1, get_task)
+            cursor.open()
             cursor.on_close = asyncio.create_task(_keep_renewing(session, ticket, meta)).cancel
             return cursor
 
@@ -155,14 +172,21 @@ def refusal(error: MidstreamError, call: Call, scope: Scope, limits: Limits) -> 
 def _error_reply(status: int, type: str, message: str, envelope: Envelope, limits: Limits) -> Reply:
     error = envelope.error(status, type, message)
     if envelope.spelling is Spelling.V03_JSONRPC:
-        return stream_reply(whole(envelope.error_event(error, None) + END), limits)
+        return _error_stream(error, envelope, limits)
     return plain_reply(200 if envelope.jsonrpc else status, error)
+
+
+def _error_stream(error: bytes, envelope: Envelope, limits: Limits) -> Reply:
+    """0.3 answers a streaming JSON-RPC call with a stream, even to refuse it."""
+    return stream_reply(whole(envelope.error_event(error, None) + END), limits)
 
 
 def _passed_on(refusal: Refusal, envelope: Envelope, limits: Limits) -> Reply:
     if not refusal.is_explicit:
         message = "The agent did not answer GetTask with this task."
         return _error_reply(500, "task_unverified", message, envelope, limits)
+    if refusal.answer.status == 200 and envelope.spelling is Spelling.V03_JSONRPC:
+        return _error_stream(envelope.seal({"error": refusal.error}), envelope, limits)
     headers: dict[str, str] = {}
     for key, value in refusal.answer.headers:
         name, text = key.decode("latin-1"), value.decode("latin-1")
