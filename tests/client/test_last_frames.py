@@ -14,6 +14,21 @@ def test_only_the_last_frame_of_an_answer_is_taken_for_its_end(make_frames):
     assert is_last_frame(last)
 
 
+@pytest.mark.parametrize(
+    ("frame", "is_last"),
+    [
+        (b'data: {"message": "hello"}', False),
+        (b'data: {"step": 1, "detail": "reading"}', False),
+        (b'data: {"step": 1, "error": false}', False),
+        (b'data: {"error": {"message": "overloaded"}}', True),
+        (b'data: {"type": "response.failed", "response": {"error": {"message": "no"}}}', True),
+        (b"event: error\ndata: overloaded", True),
+    ],
+)
+def test_an_error_is_an_end_but_an_apps_own_message_is_not(frame, is_last):
+    assert is_last_frame(frame) == is_last
+
+
 # Not Gemini, whose older models put a finish reason on every chunk. Closing such a stream early
 # lets it run on, which is better than cancelling every whole answer of the newer ones.
 @pytest.mark.parametrize("folder", ["chat", "responses", "anthropic"])

@@ -2,8 +2,8 @@
 
 from midstream import a2a, llm
 from midstream.errors import MidstreamError, StreamFailed
-from midstream.sse._fields import frame_payload
-from midstream.sse._payloads import DONE
+from midstream.sse._fields import frame_payload, parse_frame
+from midstream.sse._payloads import DONE, json_or_none
 
 
 def is_last_frame(frame: bytes) -> bool:
@@ -16,7 +16,8 @@ def is_last_frame(frame: bytes) -> bool:
             reader.push(frame + b"\n\n")
             reader.finish()
         except StreamFailed:
-            return True
+            # Readers take much for an error, such as any `message`, that other streams just say.
+            return model.dialect is not None or _is_error(frame)
         except MidstreamError:
             # Anthropic's first event has a `message`, and must not be tried as an agent's reply.
             if model.dialect:
@@ -25,3 +26,9 @@ def is_last_frame(frame: bytes) -> bool:
         # A chat chunk finishes its own choice, while others may run on.
         return model.dialect != "chat"
     return False
+
+
+def _is_error(frame: bytes) -> bool:
+    fields = parse_frame(frame)
+    value = json_or_none(fields.data or b"")
+    return fields.event == b"error" or (isinstance(value, dict) and bool(value.get("error")))
