@@ -59,6 +59,16 @@ def test_gzip_members_are_joined_and_broken_gzip_fails_the_stream(relay, upstrea
     assert (payloads, error["type"]) == (["1", "2"], "stream_failed")
 
 
+@pytest.mark.parametrize("ending", [zlib.Z_FINISH, zlib.Z_SYNC_FLUSH])
+def test_gzip_that_ends_by_closing_is_cut_without_its_trailer(relay, upstream, ending):
+    deflater = zlib.compressobj(wbits=31)
+    packed = deflater.compress(b"data: 1\n\n") + deflater.flush(ending)
+    asking = Asking(relay)
+    upstream.call().start(SSE, "Content-Encoding: gzip").write(packed).drop()
+    payloads, error = outcome(asking.body())
+    assert (payloads, error is None) == (["1"], ending == zlib.Z_FINISH)
+
+
 def test_pings_never_become_frames_without_data(relay, upstream):
     asking = Asking(relay)
     pings = b": ping\n\nevent: ping\n\nretry: 5\n\nid: 7\n\n"

@@ -24,6 +24,7 @@ class Answer:
         self._protocol = response.connection.protocol if response.connection else None
         self._send = send
         self._last_line: _LastLine | None = None
+        self._inflating: _Inflating | None = None
         self._ends_by_closing = not any(
             name in response.headers for name in ("content-length", "transfer-encoding")
         )
@@ -37,7 +38,8 @@ class Answer:
             if self._ends_by_closing:
                 self._send = self._last_line = _LastLine(self._send)
             if compressed:
-                self._send, headers = _inflating(self._send), plain
+                self._send = self._inflating = _Inflating(self._send)
+                headers = plain
         self.start["headers"] = headers
 
     async def copy(self) -> None:
@@ -60,6 +62,8 @@ class Answer:
         if self._ends_by_closing and isinstance(error, aiohttp.ClientOSError):
             raise error
         if self._last_line is not None and not self._last_line.is_whole():
+            raise aiohttp.ClientPayloadError
+        if self._ends_by_closing and self._inflating is not None and not self._inflating.is_whole:
             raise aiohttp.ClientPayloadError
 
     def _watch_connection(self) -> asyncio.Future[None] | None:
@@ -86,24 +90,28 @@ def _without(headers: Headers, *names: bytes) -> Headers:
     return [(name, value) for name, value in headers if name not in names]
 
 
-def _inflating(send: Send) -> Send:
+class _Inflating:
     """A `send` that undoes gzip or deflate, a bounded piece at a time."""
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
 
-    async def inflate(message: Message) -> None:
-        nonlocal inflater
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._inflater.eof
+
+    async def __call__(self, message: Message) -> None:
         rest = message["body"]
-        while True:
-            if inflater.eof:  # another gzip member may follow
-                inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-            piece = inflater.decompress(rest, CHUNK_BYTES)
-            rest = inflater.unused_data or inflater.unconsumed_tail
+        while rest or not self.is_whole:
+            if self.is_whole:  # another gzip member follows
+                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            piece = self._inflater.decompress(rest, CHUNK_BYTES)
+            rest = self._inflater.unused_data or self._inflater.unconsumed_tail
             if piece:
-                await send({**message, "body": piece})
+                await self._send({**message, "body": piece})
             elif not rest:
                 return
-
-    return inflate
 
 
 class _LastLine:
