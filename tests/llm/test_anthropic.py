@@ -1,6 +1,6 @@
 import pytest
 
-from midstream import StreamFailed, StreamTruncated, llm
+from midstream import InvalidPayload, StreamFailed, StreamTruncated, llm
 from tests.llm.streams import (
     DONE,
     block_delta,
@@ -133,3 +133,17 @@ def test_only_message_stop_ends_the_stream():
     delta, stop = message_ending()
     assert type(read(message_start(), delta, DONE).error) is StreamTruncated
     assert type(read(message_start(), delta, stop, message_start()).error) is StreamTruncated
+
+
+def test_an_answer_that_starts_again_is_not_joined_to_the_first():
+    first = message_start(), block_start(0, **TOOL), block_delta(0, "input_json", partial_json="{")
+    outcome = read(*first, message_start(id="a2"), block_start(0, **TOOL), *message_ending())
+    assert type(outcome.error) is InvalidPayload
+    assert "another answer" in str(outcome.error)
+    assert outcome.message.tool_calls == [llm.ToolCall("a", "f", "{", done=False)]
+
+
+def test_a_start_that_repeats_or_follows_no_open_answer_is_read():
+    text = block_start(0, type="text", text="a"), block_stop(0)
+    first = message_start(id="a0"), message_start(), *text, message_start(), *message_ending()
+    assert read_whole(*first, message_start(id="a2"), *text, *message_ending()).message.text == "aa"

@@ -243,3 +243,30 @@ def test_the_text_of_a_legacy_completion():
 def test_what_is_not_modelled_is_passed_on_beside_the_text(chunk):
     outcome = read_whole(START, chunk, chat("stop"))
     assert (outcome.message.text, outcome.raw) == ("a", [chunk])
+
+
+@pytest.mark.parametrize("last", [chat(content="b"), chat("stop", content="b")])
+def test_an_error_in_the_groq_extension_fails_the_stream(last):
+    outcome = read(START, chat(content="a"), last | {"x_groq": {"error": "over_capacity"}}, DONE)
+    assert (type(outcome.error), str(outcome.error)) == (StreamFailed, "over_capacity")
+    assert outcome.message.text == "ab"
+
+
+def test_usage_in_an_unusual_place_counts_on_a_chunk_of_text_too():
+    in_choice = chat(content="a")
+    in_choice["choices"][0]["usage"] = USAGE
+    for chunk in (in_choice, chat(content="a") | {"x_groq": {"usage": USAGE}}):
+        assert tokens(read_whole(START, chunk, chat("stop"))) == (5, 2)
+
+
+@pytest.mark.parametrize("dialect", [None, "chat"])
+@pytest.mark.parametrize("mark", [{"response": ""}, {"object": "thread.run"}])
+def test_another_format_with_the_same_usage_is_not_an_empty_answer(dialect, mark):
+    error = read({"response": "Hello"}, mark | {"usage": USAGE}, DONE, dialect=dialect).error
+    assert type(error) is StreamTruncated
+    assert "Hello" in str(error)
+
+
+def test_usage_without_choices_counts_first_or_last():
+    assert tokens(read_whole({"usage": USAGE}, START, DONE)) == (5, 2)
+    assert tokens(read_whole(START, {"usage": USAGE, "cost": 1}, DONE)) == (5, 2)

@@ -160,3 +160,18 @@ def test_a_signature_on_a_call_is_carried_over():
     assert read_whole(*chunks(*entries), DONE).message.carry_over == [
         llm.CarryOver({"extra_content": extra}, call_offset=1, on_call=True)
     ]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ['{"x":"\\\\frac{a}', "{b}", '"}'],
+        ['{"x":"}', '{"}'],
+        ['{"x":"\\"}', '{"}'],
+        ['{"x":"\\', "", '"}', '{"}'],
+        ['{"x":[{"y":1},', '{"y":2}', "]}"],
+    ],
+)
+def test_braces_inside_arguments_neither_end_a_call_nor_hide_its_end(pieces):
+    entries = [entry(piece, "f") | {"id": "a"} for piece in (*pieces, Y)]
+    assert read_whole(*chunks(*entries), DONE).calls == [("a", "f", "".join(pieces)), ("a", "f", Y)]

@@ -124,3 +124,11 @@ def test_stop_reasons(sent, reason):
 
 def test_an_unspecified_finish_reason_is_none():
     assert type(read(gemini(finish="FINISH_REASON_UNSPECIFIED")).error) is StreamTruncated
+
+
+def test_a_stop_beside_code_that_is_yet_to_run_is_not_the_end():
+    code = gemini({"text": "a"}, {"executableCode": {"code": "1"}}, finish="STOP")
+    assert type(read(code).error) is StreamTruncated
+    rest = gemini({"codeExecutionResult": {"output": "1"}}), gemini({"text": "b"}, finish="STOP")
+    assert read_whole(code, *rest).message.text == "ab"
+    read_whole(gemini({"executableCode": {"code": "1"}}, finish="MAX_TOKENS"))

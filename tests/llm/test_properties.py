@@ -73,7 +73,15 @@ def test_damaged_real_payloads_raise_only_midstream_errors(dialect):
 LINES = [
     *(frame(chat(content=text)).rstrip() for text in ("a", "data: b")),
     *(b"data: [DONE]", b"data:", b"data: ", b"data: {", b'data: "choices": []}', b"data: x"),
-    *(b"id: 1", b"id: data: {}", b"if", b"event: a", b"event: error", b"event:error", b"event: errors"),
+    *(
+        b"id: 1",
+        b"id: data: {}",
+        b"if",
+        b"event: a",
+        b"event: error",
+        b"event:error",
+        b"event: errors",
+    ),
     *(b"error: no", b": hi", b"retry: 1", b""),
 ]
 CHUNKS = st.builds(

@@ -18,7 +18,8 @@ END_MARKERS = {
     "chat": rb'"finish_reason": ?"[a-z]|\[DONE\]|"error": ?\{',
     "responses": rb'"type": ?"(error|response\.(completed|incomplete|failed))"',
     "anthropic": rb'"type": ?"message_stop"',
-    "gemini": rb'"finishReason"|"blockReason"',
+    # A finish reason beside code that is yet to run is not the end.
+    "gemini": rb'(?m)^(?!.*"executableCode").*("finishReason"|"blockReason")',
 }
 
 
@@ -87,13 +88,16 @@ def test_a_prefix_without_the_end_marker_is_truncated(name):
     line_end = len(data[:marker] + data[marker:].partition(b"\n")[0].rstrip())
     boundaries = [match.end() for match in re.finditer(rb"\n\r?\n", data[:marker])]
     choose = random.Random(name)
-    ends = {0, marker - 1, line_end - 1, *boundaries[-2:], *choose.choices(range(line_end), k=15)}
-    ends.update(choose.sample(boundaries, min(len(boundaries), 10)))
     whole = read_chunks([data]).message
-    for end in ends:
+    for end in {0, marker - 1, line_end - 1, *choose.choices(range(line_end), k=15)}:
         outcome = read_chunks([data[:end]])
         assert type(outcome.error) is StreamTruncated, end
         assert all(whole.text.startswith(m.text) for m in outcome.messages if m.choice == 0)
+    for end in boundaries:
+        reader = llm.Reader()
+        reader.push(data[:end])
+        with pytest.raises(StreamTruncated):
+            reader.finish()
 
 
 @each_recording

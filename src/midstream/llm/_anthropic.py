@@ -69,7 +69,7 @@ class Anthropic(Dialect):
         ("input_tokens",),
         ("output_tokens",),
         ("cache_read_input_tokens",),
-        ("output_tokens_details.thinking_tokens",),
+        (("output_tokens_details", "thinking_tokens"),),
     )
 
     def __init__(self) -> None:
@@ -77,6 +77,9 @@ class Anthropic(Dialect):
         self._blocks: dict[int | None, Call | Carried] = {}
         # The calls that are still open, each with the input that it has if no delta brings one.
         self._initial_inputs: dict[Call, str] = {}
+        self._message_id = ""
+        # Whether that message has opened a block.
+        self._under_way = False
 
     @staticmethod
     def recognises(value: Json) -> bool:
@@ -118,8 +121,10 @@ class Anthropic(Dialect):
         elif delta.type is None and delta.text:
             self.first.text.add(as_text(delta.text), events)
         else:
-            if type(block) is Carried:
-                _extend(block, load_json(payload)["delta"])
+            if type(block) is Carried and delta.partial_json is not None:
+                block.growing["partial_json"].write(as_arguments(delta.partial_json))
+            elif type(block) is Carried:
+                _update(block, load_json(payload)["delta"])
             if delta.type != "signature_delta":
                 events.append(other_event(payload, event.type))
 
@@ -147,6 +152,12 @@ class Anthropic(Dialect):
 
     def _start(self, message: Json, events: Events) -> bool:
         """Return whether the message holds anything that no event gives."""
+        message_id = as_label(message.get("id"))
+        if self._under_way and not self.ended and message_id != self._message_id:
+            # A gateway that retries in mid-answer. To read on would join two answers into one.
+            raise InvalidPayload("another answer began before this one had ended")
+        self._message_id = message_id
+        self._under_way &= not self.ended
         self.ended = False
         self.identify(message.get("id"), message.get("model"), events)
         self.add_usage(message.get("usage"))
@@ -158,6 +169,7 @@ class Anthropic(Dialect):
 
     def _open(self, index: int | None, block: Json, events: Events) -> bool:
         """Return whether the block holds anything that no event gives."""
+        self._under_way = True
         self._close(index, events)
         kind = block.get("type")
         if kind == "text":
@@ -189,7 +201,7 @@ class Anthropic(Dialect):
             if not withdrawn:
                 block.close(events)
         elif block is not None and withdrawn:
-            self.first.carried.remove(block)
+            del self.first.carried[block]
         elif block is not None and "partial_json" in block.growing:
             with suppress(InvalidPayload):
                 text = mend(block.growing.pop("partial_json").getvalue())
@@ -200,10 +212,8 @@ class Anthropic(Dialect):
             self._close(index, events)
 
 
-def _extend(block: Carried, delta: Json) -> None:
+def _update(block: Carried, delta: Json) -> None:
     """Apply a delta to a block that is kept for the next turn."""
     for name, value in delta.items():
-        if name == "partial_json":
-            block.growing[name].write(as_arguments(value))
-        elif name != "type" and value is not None:
+        if name != "type" and value is not None:
             block.data[name] = value

@@ -48,6 +48,7 @@ class _PlainChoice(Struct, gc=False):
     index: int = 0
     logprobs: _NoLogprobs | None = None
     finish_reason: Literal[""] | None = None
+    usage: None = None
     error: None = None
 
 
@@ -57,6 +58,7 @@ class _PlainChunk(Struct, gc=False):
     choices: tuple[_PlainChoice]
     usage: Json | None = None
     error: None = None
+    x_groq: None = None
     citations: Raw = Raw()
 
 
@@ -86,13 +88,13 @@ class Chat(Dialect):
         ("prompt_tokens", "input_tokens"),
         ("completion_tokens", "output_tokens"),
         (
-            "prompt_tokens_details.cached_tokens",
+            ("prompt_tokens_details", "cached_tokens"),
             "prompt_cache_hit_tokens",
             "cached_tokens",
             "num_cached_tokens",
             "cache_read_input_tokens",
         ),
-        ("completion_tokens_details.reasoning_tokens", "reasoning_tokens"),
+        (("completion_tokens_details", "reasoning_tokens"), "reasoning_tokens"),
     )
 
     def __init__(self) -> None:
@@ -103,11 +105,11 @@ class Chat(Dialect):
 
     @staticmethod
     def recognises(value: Json) -> bool:
-        return (
-            "choices" in value
-            or as_label(value.get("object")).startswith("chat.completion")
-            or "prompt_tokens" in as_object(value.get("usage"))
-        )
+        if "choices" in value or as_label(value.get("object")).startswith("chat.completion"):
+            return True
+        # Other formats count tokens in the same words, and keep their text where chat has none.
+        is_bare = not (value.get("object") or value.keys() - _CHUNK_MEMBERS)
+        return is_bare and "prompt_tokens" in as_object(value.get("usage"))
 
     def is_finished(self) -> bool:
         return bool(self.choices) and all(choice.stop for choice in self.choices.values())
@@ -152,28 +154,37 @@ class Chat(Dialect):
             self.end(events)
             return
         chunk = load_json(payload)
-        if not self.recognises(as_object(chunk)):
-            self.add_usage(as_object(as_object(chunk).get("x_groq")).get("usage"))
+        if type(chunk) is not dict:
+            self.read_other(payload, events)
+            return
+        extension = as_object(chunk.get("x_groq"))
+        self.add_usage(extension.get("usage"))
+        if not (extension.get("error") or self.recognises(chunk)):
+            self.add_usage(chunk.get("usage"))
             self.read_other(payload, events)
             return
         entries = expect_objects(chunk.get("choices"))
         # Azure opens with a chunk that has neither an id nor choices.
         if entries or chunk.get("id"):
             self.identify(chunk.get("id"), chunk.get("model"), events)
-        self.add_usage(as_object(chunk.get("x_groq")).get("usage"))
         unmodelled = holds_more(chunk, _CHUNK_MEMBERS)
+        failed = extension if extension.get("error") else None
         for entry in entries:
-            self._read_choice(entry, events)
+            reason = self._read_choice(entry, events)
+            if failed is None and (entry.get("error") or reason.lower() == "error"):
+                failed = entry
             unmodelled = unmodelled or _choice_holds_more(entry)
         self.add_usage(chunk.get("usage"))
         if chunk.get("error"):
             self.fail(error_message(payload), events)
-        elif (message := _find_choice_error(entries)) is not None:
-            self.fail(message, events)
+        elif failed is not None:
+            message = find_message(failed.get("error"))
+            self.fail(message or "the provider ended the answer with an error", events)
         elif unmodelled:
             events.append(other_event(payload, chunk.get("type")))
 
-    def _read_choice(self, entry: Json, events: Events) -> None:
+    def _read_choice(self, entry: Json, events: Events) -> str:
+        """Return the entry's finish reason."""
         choice = self.choice(entry.get("index"))
         if choice not in self._sorters:
             self._sorters[choice] = CallSorter(choice)
@@ -186,16 +197,21 @@ class Chat(Dialect):
         if "usage" in entry:
             self.add_usage(entry["usage"])
         # Some servers send the whole message at the end, as well as deltas or in their place.
-        if choice.stop and not (choice.text or choice.calls or choice.refusal or choice.reasoning):
-            self._read_delta(as_object(entry.get("message")), choice, events)
+        if choice.stop and "message" in entry and choice.is_empty():
+            self._read_delta(as_object(entry["message"]), choice, events)
+        return reason
 
     def _read_delta(self, delta: Json, choice: Choice, events: Events) -> None:
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
         if reasoning and type(reasoning) is not str:
             reasoning = "".join(as_text(part.get("text")) for part in _as_parts(reasoning))
         self._read_reasoning(reasoning, delta.get("reasoning_details"), choice, events)
-        for part in _as_parts(delta.get("content")):
-            self._read_part(part, choice, events)
+        content = delta.get("content")
+        if type(content) is str:
+            choice.text.add(content, events)
+        elif content is not None:
+            for part in _as_parts(content):
+                self._read_part(part, choice, events)
         if refusal := delta.get("refusal"):
             choice.refusal.add(as_text(refusal), events)
         calls = expect_objects(delta.get("tool_calls"))
@@ -204,7 +220,9 @@ class Chat(Dialect):
         for call in calls:
             if call.get("function") or not call.get("custom"):
                 self._sorters[choice].read(msgspec.convert(call, CallDelta), events)
-        if carried := {name: delta[name] for name in _CARRIED_MEMBERS if delta.get(name)}:
+        if not _DELTA_MEMBERS.issuperset(delta) and (
+            carried := {name: delta[name] for name in _CARRIED_MEMBERS if delta.get(name)}
+        ):
             choice.carry(carried)
 
     def _read_reasoning(self, text: Any, details: Any, choice: Choice, events: Events) -> None:
@@ -265,11 +283,5 @@ def _choice_holds_more(entry: Json) -> bool:
     content = delta.get("content")
     if type(content) in (list, dict):
         return any(part.get("type") not in _TEXT_PARTS for part in _as_parts(content))
-    return any(call.get("custom") for call in as_objects(delta.get("tool_calls")))
-
-
-def _find_choice_error(entries: list[Json]) -> str | None:
-    for entry in entries:
-        if entry.get("error") or as_label(entry.get("finish_reason")).lower() == "error":
-            return find_message(entry.get("error")) or "the provider ended the answer with an error"
-    return None
+    calls = delta.get("tool_calls")
+    return bool(calls) and any(call.get("custom") for call in as_objects(calls))

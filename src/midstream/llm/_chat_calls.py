@@ -1,14 +1,14 @@
 """Work out which tool call a fragment in a Chat Completions chunk belongs to."""
 
+import re
+from collections import defaultdict
 from typing import Any
 
 from msgspec import Struct
 
-from midstream.errors import InvalidPayload
-from midstream.llm._draft import Call, Choice
+from midstream.llm._draft import Call, Choice, Text
 from midstream.llm._events import Events
 from midstream.llm._values import as_arguments, as_integer, as_label
-from midstream.sse._payloads import load_json
 
 
 class FunctionDelta(Struct, gc=False):
@@ -30,6 +30,7 @@ class PlainCallDelta(CallDelta):
 
 
 _NO_FUNCTION = FunctionDelta()
+_find_marks = re.compile(r'\\.?|["{}]', re.DOTALL).findall
 
 
 class CallSorter:
@@ -40,6 +41,7 @@ class CallSorter:
         # The key `None` holds the latest call, which is the one meant where there is no index.
         self._by_index: dict[int | None, Call] = {}
         self._by_id: dict[tuple[int | None, str], Call] = {}
+        self._nesting: defaultdict[Call, _Nesting] = defaultdict(_Nesting)
 
     def read(self, entry: CallDelta, events: Events) -> None:
         function = entry.function or _NO_FUNCTION
@@ -62,7 +64,6 @@ class CallSorter:
             if call.name or arguments:
                 call.announce(events)
         if arguments:
-            call.last_fragment = arguments
             call.arguments.add(arguments, events)
         if entry.extra_content:
             self._choice.carry({"extra_content": entry.extra_content}, on=call)
@@ -98,11 +99,28 @@ class CallSorter:
         return (opens_object or (unplaced and not arguments)) and self._is_whole(call)
 
     def _is_whole(self, call: Call) -> bool:
-        # The cheap test comes first, so that a long call is not parsed again for each fragment.
-        if not call.last_fragment.rstrip().endswith("}"):
-            return False
-        try:
-            load_json(str(call.arguments).encode())
-        except InvalidPayload:
-            return False
-        return True
+        return self._nesting[call].is_closed(call.arguments)
+
+
+class _Nesting:
+    """Follows the braces of growing JSON. To parse it anew each time would take quadratic time."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._depth = 0
+        self._in_string = False
+        self._opened = False
+
+    def is_closed(self, json: Text) -> bool:
+        """Whether the object that `json` opened has been closed."""
+        fresh = json.since(self._offset)
+        self._offset += len(fresh)
+        for mark in _find_marks(fresh):
+            if mark == "\\":
+                self._offset -= 1  # What it escapes is yet to come.
+            elif mark == '"':
+                self._in_string = not self._in_string
+            elif mark in "{}" and not self._in_string:
+                self._depth += 1 if mark == "{" else -1
+                self._opened = True
+        return self._opened and self._depth == 0

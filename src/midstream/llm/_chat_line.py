@@ -61,7 +61,7 @@ def _parse_any(payload: bytes) -> StreamDelta | None:
     chat.flush([])
     usage = None
     if chat.usage:
-        input_tokens, output_tokens = (find_count(chat.usage, *paths) for paths in chat.counts[:2])
+        input_tokens, output_tokens = (find_count(chat.usage, where) for where in chat.counts[:2])
         if input_tokens is not None or output_tokens is not None:
             usage = UsageChunk(input_tokens or 0, output_tokens or 0)
     text = str(chat.in_order()[0].text)

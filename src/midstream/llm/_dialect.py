@@ -15,7 +15,7 @@ from midstream.llm._events import (
     ResponseIncomplete,
 )
 from midstream.llm._message import InferenceMetadata, Message, StopReason
-from midstream.llm._values import Json, as_integer, as_label, as_object, find_count
+from midstream.llm._values import Json, Place, as_integer, as_label, as_object, find_count
 from midstream.sse._payloads import DONE, error_message, is_error, load_json
 
 Shape = TypeVar("Shape")
@@ -43,7 +43,7 @@ class Dialect:
 
     stop_reasons: ClassVar[Mapping[str, StopReason]] = {}
     # Where the usage object keeps the input, output, cached and reasoning tokens.
-    counts: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    counts: ClassVar[tuple[tuple[Place, ...], ...]] = ()
 
     def __init__(self) -> None:
         self.first = Choice(0)
@@ -103,9 +103,10 @@ class Dialect:
 
     def add_usage(self, usage: Any) -> None:
         """Counts are running totals: the last one sent holds, and a null does not erase it."""
-        for name, value in as_object(usage).items():
-            if value is not None:
-                self.usage[name] = value
+        if type(usage) is dict:
+            for name, value in usage.items():
+                if value is not None:
+                    self.usage[name] = value
 
     def fail(self, message: str, events: Events) -> None:
         self.error = self.error or message
@@ -120,11 +121,11 @@ class Dialect:
         if self.error is None:
             self.close_calls(events)
             events.append(self.last_event())
+        self.first.open_calls.clear()
 
     def close_calls(self, events: Events) -> None:
         for choice in self.in_order():
-            for call in choice.calls:
-                call.close(events)
+            choice.close_calls(events)
 
     def flush(self, events: Events) -> None:
         for choice in self.in_order():
@@ -137,7 +138,9 @@ class Dialect:
         return ResponseCompleted(metadata)
 
     def in_order(self) -> list[Choice]:
-        return [self.choices[index] for index in sorted(self.choices)] or [self.first]
+        if len(self.choices) > 1:
+            return [self.choices[index] for index in sorted(self.choices)]
+        return [*self.choices.values()] or [self.first]
 
     def stop_reason(self, choice: Choice) -> StopReason | None:
         if self.error is not None:
@@ -148,7 +151,7 @@ class Dialect:
         return StopReason.TOOL_USE if reason is StopReason.STOP and choice.calls else reason
 
     def metadata(self, choice: Choice) -> InferenceMetadata:
-        counts = [find_count(self.usage, *paths) for paths in self.counts]
+        counts = [find_count(self.usage, places) for places in self.counts]
         return InferenceMetadata(
             self.id, self.model, self.stop_reason(choice), choice.stop, *counts
         )

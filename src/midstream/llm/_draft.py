@@ -54,6 +54,10 @@ class Text:
             self.half = ""
             self.add("\ufffd", events)
 
+    def since(self, offset: int) -> str:
+        self.buffer.seek(offset)
+        return self.buffer.read()
+
     def replace(self, text: str) -> None:
         self.buffer = StringIO()
         self.buffer.write(text)
@@ -69,22 +73,12 @@ class Text:
 class Call:
     """A tool call. It is announced once it has a name or arguments."""
 
-    __slots__ = (
-        "_announced",
-        "_choice",
-        "arguments",
-        "done",
-        "id",
-        "last_fragment",
-        "name",
-        "position",
-    )
+    __slots__ = ("_announced", "_choice", "arguments", "done", "id", "name", "position")
 
     def __init__(self, position: int, choice: int) -> None:
         self.position = position
         self.id = ""
         self.name = ""
-        self.last_fragment = ""
         self.done = False
         self.arguments = Text(FunctionCallArgumentsDelta, choice, position)
         self._choice = choice
@@ -125,7 +119,7 @@ class Carried:
 class Choice:
     """One of the answers that a request asked for; usually the only one."""
 
-    __slots__ = ("calls", "carried", "index", "reasoning", "refusal", "stop", "text")
+    __slots__ = ("calls", "carried", "index", "open_calls", "reasoning", "refusal", "stop", "text")
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -133,24 +127,38 @@ class Choice:
         self.reasoning = Text(ReasoningDelta, index)
         self.refusal = Text(RefusalDelta, index)
         self.calls: list[Call] = []
-        self.carried: list[Carried] = []
+        # Those since the last ending, as a stream may hold one response after another.
+        self.open_calls: list[Call] = []
+        # An ordered set, since a provider may withdraw a piece.
+        self.carried: dict[Carried, None] = {}
         self.stop: str | None = None
+
+    def is_empty(self) -> bool:
+        return not (self.text or self.calls or self.refusal or self.reasoning)
 
     def new_call(self, call_id: str = "", name: str = "") -> Call:
         call = Call(len(self.calls), self.index)
         call.id, call.name = call_id, name
         self.calls.append(call)
+        self.open_calls.append(call)
         return call
 
     def carry(self, data: Json, on: Call | None = None) -> Carried:
         call_offset = len(self.calls) if on is None else on.position
         carried = Carried(data, (len(self.text), call_offset, on is not None))
-        self.carried.append(carried)
+        self.carried[carried] = None
         return carried
 
     def flush(self, events: Events) -> None:
-        for text in (self.reasoning, self.text, self.refusal, *(c.arguments for c in self.calls)):
-            text.flush(events)
+        for text in (self.reasoning, self.text, self.refusal):
+            if text.half:
+                text.flush(events)
+        for call in self.open_calls:
+            call.arguments.flush(events)
+
+    def close_calls(self, events: Events) -> None:
+        for call in self.open_calls:
+            call.close(events)
 
     def snapshot(self, metadata: InferenceMetadata, error: str | None, usage: Json) -> Message:
         return Message(

@@ -124,6 +124,7 @@ class Gemini(Dialect):
         choice = self.choice(candidate.index)
         unmodelled = False
         before = len(events)
+        part = None
         for part in (candidate.content and candidate.content.parts) or ():
             if part:
                 unmodelled |= self._read_part(part, choice, events)
@@ -131,6 +132,9 @@ class Gemini(Dialect):
             self._finished[choice] = False
         if candidate.finish_reason:
             self._finish(choice, as_label(candidate.finish_reason))
+            if choice.stop == "STOP" and part and part.get("executableCode"):
+                # The model has stopped only to let the provider run that code.
+                self._finished[choice] = False
         return unmodelled or bool(
             candidate.citation_metadata
             or candidate.grounding_metadata

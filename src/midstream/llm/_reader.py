@@ -39,6 +39,7 @@ class Reader(PayloadReader[ResponsesEvent]):
             raise ValueError(f"dialect must be one of {', '.join(_DIALECTS)}, not {dialect!r}")
         self._name = dialect
         self._answer = Dialect()
+        self._read = self._detect
         super().__init__(max_event_bytes)
 
     @property
@@ -64,7 +65,7 @@ class Reader(PayloadReader[ResponsesEvent]):
     def _error(self, message: str | None) -> None:
         self._answer.error = message
 
-    def _read(self, payload: bytes, events: Events) -> None:
+    def _detect(self, payload: bytes, events: Events) -> None:
         """Read the payloads up to the first that shows the dialect, which then takes over."""
         value = {} if payload.strip() == DONE else as_object(load_json(payload))
         for name, dialect in _DIALECTS.items():
@@ -72,7 +73,7 @@ class Reader(PayloadReader[ResponsesEvent]):
                 error = self._error
                 self._name, self._answer, self._began = name, dialect(), True
                 self._error = error
-                self._read = self._answer.read  # type: ignore[method-assign]
+                self._read = self._answer.read
                 break
         self._answer.read(payload, events)
 

@@ -1,7 +1,7 @@
 """OpenAI's Responses API, and the servers that follow it."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import msgspec
 from msgspec import Struct
@@ -31,7 +31,26 @@ class _Event(Struct, gc=False):
     logprobs: Any = None
 
 
+class _Response(TypedDict, total=False):
+    """What is read of a response. The rest repeats the request, and can be most of the stream."""
+
+    id: Any
+    model: Any
+    status: Any
+    incomplete_details: Any
+    output: Any
+    usage: Any
+    error: Any
+
+
+class _ResponseEvent(TypedDict, total=False):
+    type: Any
+    response: _Response
+    error: Any
+
+
 _decode = msgspec.json.Decoder(_Event).decode
+_decode_response_event = msgspec.json.Decoder(_ResponseEvent).decode
 
 TEXT_DELTA = "response.output_text.delta"
 REFUSAL_DELTA = "response.refusal.delta"
@@ -67,8 +86,8 @@ class Responses(Dialect):
     counts = (
         ("input_tokens", "prompt_tokens"),
         ("output_tokens", "completion_tokens"),
-        ("input_tokens_details.cached_tokens",),
-        ("output_tokens_details.reasoning_tokens",),
+        (("input_tokens_details", "cached_tokens"),),
+        (("output_tokens_details", "reasoning_tokens"),),
     )
     _incomplete_reasons: ClassVar[Mapping[str, StopReason]] = {
         "max_output_tokens": StopReason.LENGTH,
@@ -123,7 +142,7 @@ class Responses(Dialect):
             self._settle(self._call(event, events), event.get("arguments"), events)
             return
         if kind == CREATED or (kind == "response.in_progress" and not self.created):
-            response = as_object(load_json(payload).get("response"))
+            response = as_object(load_json(payload, _decode_response_event).get("response"))
             self.identify(response.get("id"), response.get("model"), events)
             self.ended = False
             if kind == CREATED:
@@ -139,7 +158,7 @@ class Responses(Dialect):
             self._unstreamed.read_part(index, event | {"type": _PARTS_DONE[kind]}, events)
         events.append(other_event(payload, kind))
         if kind in ENDINGS:
-            self.read_ending(load_json(payload), events)
+            self.read_ending(load_json(payload, _decode_response_event), events)
 
     def read_ending(self, event: Json, events: Events) -> None:
         response = as_object(event.get("response"))

@@ -1,7 +1,7 @@
 """Take values out of parsed JSON: strictly where they are the answer, leniently elsewhere."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -10,6 +10,8 @@ import msgspec
 from midstream.errors import InvalidPayload
 
 Json: TypeAlias = dict[str, Any]
+# The name of a member, or of a member and a member of that.
+Place: TypeAlias = str | tuple[str, str]
 
 _MAX_INTEGER_DIGITS = 18
 
@@ -23,10 +25,10 @@ def mend(text: str) -> str:
 
 def mend_object(value: Json) -> Json:
     """A copy of `value` that can be written as UTF-8."""
-    with suppress(RecursionError):
-        try:
-            msgspec.json.encode(value)
-        except UnicodeEncodeError:
+    try:
+        msgspec.json.encode(value)
+    except (UnicodeEncodeError, RecursionError):
+        with suppress(RecursionError):
             return as_object(json.loads(mend(json.dumps(value, ensure_ascii=False))))
     return dict(value)
 
@@ -64,7 +66,7 @@ def holds_more(value: Json, known: frozenset[str]) -> bool:
 def as_label(value: Any) -> str:
     """An id, a name or a reason; empty if there is none."""
     if type(value) is str:
-        return mend(value)
+        return value if value.isascii() else mend(value)
     return str(value) if type(value) is int else ""
 
 
@@ -103,12 +105,16 @@ def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> str:
         raise InvalidPayload("a tool call's arguments are nested too deeply") from None
 
 
-def find_count(usage: Json, *paths: str) -> int | None:
-    """The first count that is present at one of the dotted `paths`."""
-    for path in paths:
-        value: Any = usage
-        for name in path.split("."):
-            value = value.get(name) if type(value) is dict else None
+def find_count(usage: Json, places: Iterable[Place]) -> int | None:
+    """The first count that is present at one of the `places`."""
+    for place in places:
+        if type(place) is str:
+            value = usage.get(place)
+        else:
+            group = usage.get(place[0])
+            value = group.get(place[1]) if type(group) is dict else None
+        if type(value) is int:
+            return value
         if value is not None and (count := as_integer(value)) is not None:
             return count
     return None

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from midstream.errors import MidstreamError, StreamEnded, StreamFailed, StreamTruncated
@@ -46,6 +47,11 @@ class PayloadReader(ABC, Generic[EventT]):
     then, errors quote what came. It calls `_fail` for a payload that reports an error.
     """
 
+    # Appends the events of one payload, which is never empty. For one that cannot be read, it
+    # raises a `MidstreamError` or any error of msgspec's decoding. A method, or a callable that the
+    # subclass swaps as it learns more.
+    _read: Callable[[bytes, list[EventT]], None]
+
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._framer = Framer(max_event_bytes)
         self._limit = max_event_bytes
@@ -57,13 +63,6 @@ class PayloadReader(ABC, Generic[EventT]):
         self._error: str | None = None
         self._raised: MidstreamError | None = None
         self._finished = False
-
-    @abstractmethod
-    def _read(self, payload: bytes, events: list[EventT]) -> None:
-        """Append the events of one payload, which is never empty.
-
-        A payload that cannot be read raises a `MidstreamError` or any error of msgspec's decoding.
-        """
 
     @abstractmethod
     def _conclude(self, events: list[EventT], cut: bool) -> bool:
