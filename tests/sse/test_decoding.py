@@ -183,3 +183,15 @@ def test_long_blocks(size):
 def test_many_changes_of_shape_in_one_chunk():
     stream = b": a\n\ndata: 1\n\n: b\nevent: c\ndata: 2\n\n\nid: 3\ndata: 3\n\n" * 5000
     assert Decoder().push(stream) == [Event("1"), Event("2", "c"), Event("3", id="3")] * 5000
+
+
+@pytest.mark.parametrize(("head", "name"), [(b"", None), (b"event: e\n", "e")])
+def test_several_data_lines_beside_other_lines_that_look_like_them(head, name):
+    endings = [b"data: b\ndata: ", b"data: b\ndata:c", b"date: b", b"data: b\nid: 1"]
+    chunk = b"".join(head + b"data: a\n" + ending + b"\n\n" for ending in endings)
+    assert Decoder().push(chunk) == [
+        Event("a\nb\n", name),
+        Event("a\nb\nc", name),
+        Event("a", name),
+        Event("a\nb", name, "1"),
+    ]

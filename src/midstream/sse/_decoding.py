@@ -113,7 +113,7 @@ class Decoder(_TextDecoder[Event]):
                 for piece in body.split(b"\n\ndata: "):
                     if LF not in piece:
                         events.append(Event(piece.decode()))
-                    elif event := self._with_late_id(None, piece.decode()):
+                    elif event := self._with_more_lines(None, piece.decode()):
                         events.append(event)
                     else:
                         events += self._convert_unusual(b"data: " + piece)
@@ -123,7 +123,7 @@ class Decoder(_TextDecoder[Event]):
                     name, found, data = piece.decode().partition("\ndata: ")
                     if found and "\n" not in name and "\n" not in data:
                         events.append(Event(data, name))
-                    elif found and (event := self._with_late_id(name, data)):
+                    elif found and (event := self._with_more_lines(name, data)):
                         events.append(event)
                     else:
                         events += self._convert_unusual(b"event: " + piece)
@@ -144,12 +144,16 @@ class Decoder(_TextDecoder[Event]):
             return self._convert_invalid(run)
         return events
 
-    def _with_late_id(self, name: str | None, data: str) -> Event | None:
-        """The event, if the only line too many in `name` and `data` is an id at the end of one."""
+    def _with_more_lines(self, name: str | None, data: str) -> Event | None:
+        """The event, if the lines too many in `name` and `data` are more data, or one last id."""
         if name and "\n" in name:
             name, _, line = name.partition("\n")
         else:
-            data, _, line = data.partition("\n")
+            first, _, line = data.partition("\n")
+            if line[:1] == "d":
+                lines = data.split("\ndata: ")
+                return None if "\n" in "".join(lines) else Event("\n".join(lines), name)
+            data = first
         id = line.removeprefix("id: ")
         if id == line or "\n" in id or "\0" in id or "\n" in data:
             return None

@@ -30,28 +30,24 @@ def parse_number(digits: str) -> int | None:
 
 def parse_frame(frame: bytes) -> Fields:
     """Parse any frame whose lines are joined by LF."""
-    fields = Fields()
     data = []
+    event = id = retry = error = None
     for line in frame.split(b"\n"):
         name, _, value = line.partition(b":")
-        if not name:
-            continue
         value = value.removeprefix(b" ")
         if name == b"data":
             data.append(value)
         elif name == b"event":
-            fields.event = value
+            event = value
         elif name == b"id":
             if 0 not in value:
-                fields.id = value
+                id = value
         elif name == b"retry":
-            if (retry := parse_number(value.decode("latin-1"))) is not None:
-                fields.retry = retry
+            if (number := parse_number(value.decode("latin-1"))) is not None:
+                retry = number
         elif name == b"error":
-            fields.error = value
-    if data:
-        fields.data = b"\n".join(data)
-    return fields
+            error = value
+    return Fields(b"\n".join(data) if data else None, event, id, retry, error)
 
 
 def frame_payload(frame: bytes) -> bytes | None:
