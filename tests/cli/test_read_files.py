@@ -252,3 +252,10 @@ def test_a_missing_extra_is_one_line(module):
     assert re.fullmatch(
         rf"midstream: {module} is not installed: .*midstream\[\w+]\n", result.stderr
     )
+
+
+def test_a_closed_standard_output_is_one_line():
+    result = subprocess.run(
+        ["sh", "-c", '"$@" >&-', "sh", *COMMAND, "-"], input=chat(), stderr=subprocess.PIPE
+    )
+    assert (result.returncode, result.stderr) == (1, b"midstream: standard output is closed\n")

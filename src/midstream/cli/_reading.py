@@ -27,6 +27,8 @@ _SHORTEST_GENERATION = 0.05
 
 def read_stream(source: Source, mode: Mode, quiet: bool) -> int:
     """Print a stream, and return the exit status."""
+    if sys.stdout is None:
+        sys.exit("midstream: standard output is closed")
     logging.basicConfig(format="midstream: %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
