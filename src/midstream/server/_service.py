@@ -26,6 +26,17 @@ def make_hub(settings: Settings, observer: Observer | None = None) -> Hub:
     )
 
 
+class _Streams(Resumable):
+    """The middleware, for a server that shuts it down itself instead of through a lifespan."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._host.tasks)
+
+    async def shut_down(self) -> None:
+        await self._host.shut_down()
+
+
 class Service:
     """`app` is what the server runs. Make it on the server's event loop."""
 
@@ -37,7 +48,7 @@ class Service:
             if settings.upstream is None
             else Relay(Upstream(settings.upstream), settings.max_body_bytes)
         )
-        self._streams = Resumable(
+        self._streams = _Streams(
             self._source,
             self.hub,
             replace_ids=True,
@@ -53,11 +64,11 @@ class Service:
     @property
     def busy(self) -> bool:
         """Whether an answer is being made here, with or without a client. Readers do not count."""
-        return bool(self._streams._host.tasks)
+        return self._streams.busy
 
     async def stop_answering(self) -> None:
         """Fail the streams that are written here, and break off the upstream's other answers."""
-        await self._streams._host.shut_down()
+        await self._streams.shut_down()
         if isinstance(self._source, Relay):
             await self._source.close()
 
