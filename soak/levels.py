@@ -11,11 +11,14 @@ _GROWTH = {"memory": 1.1, "tasks": 1.5, "descriptors": 1.5, "store": 1.5}
 
 
 def leaks(run):
-    return leaks_at_rest(run) + [
+    found = leaks_at_rest(run) + [
         Anomaly("leak", f"{name} grew from {early:,.0f} to {late:,.0f} under a steady load")
         for name, (early, late) in trends(run).items()
         if late > early * _GROWTH[name]
     ]
+    if run.unexpired:
+        found.append(Anomaly("leak", f"the store keeps {run.unexpired} entries past the retention"))
+    return found
 
 
 def leaks_at_rest(run):
@@ -29,7 +32,7 @@ def leaks_at_rest(run):
 
 
 def trends(run):
-    """The medians of the samples' second quarter and of their last.
+    """The levels in the samples' second quarter and of their last.
 
     The first quarter is for warming up. There are none if that is too short to fill the store.
     """
@@ -37,7 +40,9 @@ def trends(run):
     if not samples or samples[quarter].at - samples[0].at < run.settings.retention:
         return {}
     parts = samples[quarter : 2 * quarter], samples[-quarter:]
-    return {
-        name: tuple(median(getattr(sample, name) for sample in part) for part in parts)
-        for name in _GROWTH
-    }
+    return {name: tuple(_level(name, part) for part in parts) for name in _GROWTH}
+
+
+def _level(name, samples):
+    # The store counts by its peak, since a fault may have emptied it for half of the time.
+    return (max if name == "store" else median)(getattr(sample, name) for sample in samples)

@@ -64,6 +64,13 @@ class SqliteStore:
     def size(self):
         return self._path.stat().st_size
 
+    def entries(self):
+        with closing(sqlite3.connect(self._path, timeout=60)) as file:
+            tables = ("streams", "packs", "notes", "garbage")
+            return sum(
+                file.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in tables
+            )
+
     def suffer(self, kind):
         with closing(sqlite3.connect(self._path, timeout=60)) as other:
             other.execute("BEGIN IMMEDIATE")
@@ -83,6 +90,9 @@ class RedisStore:
 
     def size(self):
         return int(re.search(rb"used_memory:(\d+)", self._redis.command("INFO", "memory"))[1])
+
+    def entries(self):
+        return len(self._redis.command("KEYS", "midstream:{ms_*"))
 
     def suffer(self, kind):
         began = time.monotonic()

@@ -86,6 +86,7 @@ class Run:
     fresh: Sample | None = None
     samples: list[Sample] = field(default_factory=list)
     at_rest: Sample | None = None
+    unexpired: int | None = None  # keys or rows of streams, once all should have expired
     cores: float = 0
 
 

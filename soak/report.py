@@ -35,20 +35,23 @@ def report(run, anomalies):
         *_table("Connections broken", run.cuts),
         *_table("Faults", Counter(fault.kind for fault in run.faults)),
         *_table("Endings", Counter(reading.ending for reading in readings)),
-        "The server that lived to the end",
-        f"  tasks, fresh and at rest: {run.fresh.tasks}, {run.at_rest.tasks}",
-        f"  descriptors, fresh and at rest: {run.fresh.descriptors}, {run.at_rest.descriptors}",
-        *(
-            [
-                f"  {name}, early and late under load: {early:,.0f}, {late:,.0f}"
-                for name, (early, late) in trends(run).items()
-            ]
-            or ["  The run is too short to show a trend under load."]
-        ),
+        *_levels(run),
         *_table(f"Anomalies: {len(anomalies)}", Counter(kind for kind, _ in anomalies)),
         *(f"{kind}: {detail}" for kind, detail in anomalies[:_ANOMALIES_SHOWN]),
     ]
     return "\n".join(lines)
+
+
+def _levels(run):
+    yield "The store, and the server that lived to the end"
+    yield f"  tasks, fresh and at rest: {run.fresh.tasks}, {run.at_rest.tasks}"
+    yield f"  descriptors, fresh and at rest: {run.fresh.descriptors}, {run.at_rest.descriptors}"
+    for name, (early, late) in trends(run).items():
+        yield f"  {name}, early and late under load: {early:,.0f}, {late:,.0f}"
+    if run.unexpired is None:
+        yield "  The run is too short to judge growth and expiry."
+    else:
+        yield f"  entries in the store after the retention: {run.unexpired}"
 
 
 def _table(title, counts):

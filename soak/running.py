@@ -14,7 +14,7 @@ from time import monotonic
 import httpx2
 import redis
 
-from soak.levels import leaks_at_rest
+from soak.levels import leaks_at_rest, trends
 from soak.processes import Server, open_store
 from soak.readers import Reader
 from soak.records import Run, Stream
@@ -71,11 +71,20 @@ class _Soak:
                 self._tasks.create_task(self._keep_streaming(delay))
             await self._inject_faults()
             self._loading = False
+        await self._come_to_rest()
+
+    async def _come_to_rest(self):
+        run = self._run
         self._upstream.close_idle_connections()
         deadline = monotonic() + self._settings.patience
         while run.at_rest is None or (leaks_at_rest(run) and monotonic() < deadline):
             await asyncio.sleep(0.25)
             run.at_rest = await asyncio.to_thread(self._survivor.sample)
+        if trends(run):  # A short run does not wait for the retention.
+            deadline += self._settings.retention
+            while run.unexpired != 0 and monotonic() < deadline:
+                await asyncio.sleep(1)
+                run.unexpired = await asyncio.to_thread(self._store.entries)
 
     async def _keep_streaming(self, delay):
         await asyncio.sleep(delay)

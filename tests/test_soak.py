@@ -237,3 +237,12 @@ def test_what_is_left_at_rest_is_a_leak(name):
     run = run_of(reading_of(range(20)))
     run.at_rest = run.fresh._replace(**{name: getattr(run.fresh, name) + 5})
     assert found(run) == {"leak"}
+
+
+def test_what_outlives_the_retention_is_a_leak():
+    assert found(replace(run_of(reading_of(range(20))), unexpired=1)) == {"leak"}
+
+
+def test_a_server_mishap_is_caught():
+    run = replace(run_of(reading_of(range(20))), mishaps=["server a exited by itself with 1"])
+    assert found(run) == {"crash"}
