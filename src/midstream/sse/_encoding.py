@@ -135,7 +135,7 @@ def json_text(value: object) -> str:
         json = _to_json(value).decode()
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as cause:
         raise InvalidPayload(f"data cannot become JSON: {cause}") from cause
-    if json.isascii():
+    if json.isascii() or not ("\x85" in json or "\u2028" in json or "\u2029" in json):
         return json
     return json.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
 
