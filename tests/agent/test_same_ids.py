@@ -127,11 +127,14 @@ async def test_a_task_that_was_never_streamed_is_told_from_its_namesake_by_its_h
         assert renewed.story == "ann input-required"
 
 
-async def test_two_agents_without_cards_are_told_apart_by_their_hosts(tmp_path):
+@pytest.mark.parametrize("hosts", [("one.test", "other.test"), ("same.test", "same.test")])
+async def test_two_agents_without_cards_that_give_out_one_id_are_kept_apart(tmp_path, hosts):
     store = f"sqlite:///{tmp_path}/hub.db"
-    with resumable(OneTaskEach(), store) as one, resumable(OneTaskEach(), store) as other:
-        await tenant(one, "ann").send("")
-        await tenant(one, "ann").send("", "t")
-        assert (await tenant(other, "ann").send("")).seqs == [0, 1, 2]
-        assert (await tenant(one, "ann").subscribe("t", 1)).seqs == [2, 3, 4, 5]
-        assert (await tenant(other, "ann").subscribe("t", 1)).seqs == [2]
+    with resumable(OneTaskEach(), store) as first, resumable(OneTaskEach(), store) as second:
+        one, other = tenant(first, "ann"), tenant(second, "ann")
+        one.headers["host"], other.headers["host"] = hosts
+        await one.send("")
+        assert (await other.send("")).seqs == [0, 1, 2]
+        await one.send("", "t")
+        assert (await one.subscribe("t", 1)).seqs == [2, 3, 4, 5]
+        assert (await other.subscribe("t", 1)).seqs == [2]

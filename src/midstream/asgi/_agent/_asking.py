@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from dataclasses import dataclass, field
 from urllib.parse import quote, urlencode
 
@@ -62,6 +63,8 @@ class Agent:
     """The wrapped app, as something that can be asked."""
 
     def __init__(self, app: App, name: str | None) -> None:
+        # Two that give out the same task id are two agents, even if nothing else shows it.
+        self.instance = secrets.token_hex(8)
         self._app = app
         self._name = name
 

@@ -32,6 +32,7 @@ class Origin(msgspec.Struct, frozen=True):
 
     endpoint: Endpoint
     sender: str  # a hash of the request's query and headers, its host and credentials among them
+    instance: str  # as in `Agent`
     context_id: str  # this and the next are empty if the agent did not say
     first_message_id: str
 
@@ -60,6 +61,7 @@ class Locator:
         origin = Origin(
             call.endpoint,
             _digest(key, query, telling),
+            agent.instance,
             text_field(shown, "contextId"),
             said[0] if said else "",
         )
@@ -88,24 +90,28 @@ class Locator:
         """The task's index at `endpoint`, and the first one of its row that does not exist."""
         row = self._row(endpoint)
         pages = await self.session.log.read([(index.stream_id, 0) for index in row], 0)
-        taken = [(page.record, index) for page, index in zip(pages, row, strict=True) if page]
         vacant = next((index for page, index in zip(pages, row, strict=True) if not page), None)
+        taken = [(page.record, index) for page, index in zip(pages, row, strict=True) if page]
+        taken.sort(key=lambda pair: pair[0].created_at, reverse=True)
         here: list[Index] = []
+        senders_own: list[Index] = []
         elsewhere = None
-        for record, index in sorted(taken, key=lambda pair: -pair[0].created_at):
+        for record, index in taken:
             origin = msgspec.json.decode(record.meta, type=Origin)
             if not self._may_be_of(origin):
                 continue
             if origin.endpoint.place != endpoint.place:
                 elsewhere = origin.endpoint
-            elif origin.sender == self.origin.sender:
-                return index, vacant
-            else:
-                here.append(index)
-        if is_new or len(here) > 1:
+                continue
+            here.append(index)
+            if origin.sender == self.origin.sender:
+                if origin.instance == self.origin.instance:
+                    return index, vacant
+                senders_own.append(index)
+        if is_new:
             return None, vacant
-        if here:
-            return here[0], vacant
+        if likeliest := senders_own or here:
+            return likeliest[0] if len(likeliest) == 1 else None, vacant
         if elsewhere and endpoint is self.call.endpoint and await self._is_also_at(elsewhere):
             return (await self._survey(elsewhere, is_new=False))[0], vacant
         return None, vacant
