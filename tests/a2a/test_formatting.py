@@ -88,6 +88,17 @@ def test_an_id_that_would_not_survive_is_refused(event_id):
         format_json_as_sse("{}", event_id)
 
 
-def test_a_response_that_cannot_become_json_is_refused():
+@pytest.mark.parametrize(
+    "response", [{"result": object()}, types.JSONRPCSuccessResponse(id=1, result=object())]
+)
+def test_a_response_that_cannot_become_json_is_refused(response):
     with pytest.raises(InvalidPayload):
-        format_response_as_sse({"result": object()}, 1)
+        format_response_as_sse(response, 1)
+
+
+def test_serialized_json_is_text_or_utf8_and_is_kept_as_it_is():
+    for serialized in '{"a": "é"}', '{"a": "é"}'.encode():
+        assert format_json_as_sse(serialized, 0) == 'data: {"a": "é"}\nid: 0\n\n'
+    for other in {"a": 1}, b"\xff":
+        with pytest.raises(InvalidPayload):
+            format_json_as_sse(other, 0)

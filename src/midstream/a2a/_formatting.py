@@ -1,7 +1,10 @@
 """A2A responses as Server-Sent Events, for any web framework."""
 
+from typing import Any
+
 import msgspec
 
+from midstream.errors import InvalidPayload
 from midstream.sse._encoding import json_text, to_field, to_utf8
 from midstream.sse._framing import normalise_newlines
 
@@ -13,26 +16,36 @@ def format_response_as_sse(response: object, event_id: int | str) -> str:
     Raises `InvalidPayload` if it cannot become JSON, and `InvalidField` for CR, LF or NUL in an id.
     """
     if hasattr(response, "model_dump"):
-        # A2A leaves out what is not set, but JSON-RPC wants its own members even when null.
-        members = response.model_dump(mode="json", by_alias=True, exclude_none=True)
-        members.setdefault("id", None)
-        if "error" not in members:
-            members.setdefault("result", None)
-        response = members
+        response = _members(response)
     return _frame(json_text(response), event_id)
 
 
-def format_json_as_sse(json: str, event_id: int | str) -> str:
-    """Like `format_response_as_sse`, for JSON that is already serialized.
+def format_json_as_sse(json: str | bytes, event_id: int | str) -> str:
+    """Like `format_response_as_sse`, for JSON that is already serialized, as text or UTF-8.
 
     Pretty-printed JSON takes one `data:` line per line.
     """
-    return frame(to_utf8(json), event_id).decode()
+    if not isinstance(json, (str, bytes)):
+        raise InvalidPayload(f"serialized JSON is a string or bytes, not {type(json).__name__}")
+    utf8 = to_utf8(json) if isinstance(json, str) else json
+    return _frame(json_text(msgspec.Raw(utf8)), event_id)
 
 
 def frame(json: bytes, event_id: int | str) -> bytes:
     """`format_json_as_sse` from UTF-8 to UTF-8. Raises `InvalidPayload` for other bytes."""
-    return _frame(json_text(msgspec.Raw(json)), event_id).encode()
+    return format_json_as_sse(json, event_id).encode()
+
+
+def _members(model: Any) -> dict[str, object]:
+    """A2A leaves out what is not set, but JSON-RPC wants its own members even when null."""
+    try:
+        members: dict[str, object] = model.model_dump(mode="json", by_alias=True, exclude_none=True)
+    except ValueError as cause:
+        raise InvalidPayload(f"the response cannot become JSON: {cause}") from cause
+    members.setdefault("id", None)
+    if "error" not in members:
+        members.setdefault("result", None)
+    return members
 
 
 def _frame(json: str, event_id: int | str) -> str:
