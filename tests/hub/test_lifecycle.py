@@ -55,8 +55,12 @@ async def test_closing_lets_streams_finish_within_the_grace_and_takes_no_new_one
         await closing_began.wait()
         yield "in time"
 
-    events = hub.events(await hub.start(finishes()))
-    reader = asyncio.create_task(collect(events))
+    async def has_reader():
+        return (await hub.status(stream_id)).readers
+
+    stream_id = await hub.start(finishes())
+    reader = asyncio.create_task(collect(hub.events(stream_id)))
+    await eventually(has_reader)
     closing = asyncio.create_task(hub.close(grace=60))
     await asyncio.sleep(0)
     with pytest.raises(StoreUnavailable, match="closing"):

@@ -26,7 +26,12 @@ class Appender:
     """
 
     def __init__(
-        self, feed: Feed, limits: Limits, observer: Observer, enqueue: Callable[["Appender"], None]
+        self,
+        feed: Feed,
+        limits: Limits,
+        observer: Observer,
+        enqueue: Callable[["Appender"], None],
+        hurry: Callable[[], None],
     ) -> None:
         self.feed = feed
         self.next_seq = feed.head
@@ -38,7 +43,8 @@ class Appender:
         self._limits = limits
         self._observer = observer
         self._enqueue = enqueue
-        self._id_prefix = b"id: %b:" % feed.stream_id.encode()
+        self._hurry = hurry
+        self._template = b"id: %b:%%d\n%%b" % feed.stream_id.encode().replace(b"%", b"%%")
         # The log is trimmed by whole segments, so they must be small beside its limit.
         self._segment_bytes = min(CHUNK_BYTES, limits.max_stream_bytes // 8, limits.max_event_bytes)
         self._frames: list[bytes] = []
@@ -52,8 +58,9 @@ class Appender:
         """Queue an encoded event that has no id. If this is true, `flush` before adding more."""
         if not self.accepting:
             raise self.refusal()
-        frame = b"%b%d\n%b" % (self._id_prefix, self.next_seq, frame)
-        size = self._size + len(frame)
+        frame = self._template % (self.next_seq, frame)
+        held = self._size
+        size = held + len(frame)
         full = size > self._segment_bytes
         if full and len(frame) > self._limits.max_event_bytes:
             raise EventTooLarge(
@@ -62,7 +69,7 @@ class Appender:
         self.next_seq += 1
         self._size = size
         self._frames.append(frame)
-        if size > len(frame):
+        if held:
             return full or monotonic() - self._held_since > _LONGEST_HOLD
         self._held_since = monotonic()
         self._enqueue(self)
@@ -80,7 +87,8 @@ class Appender:
         feed, target, ending = self.feed, self.next_seq, self._ending
         while feed.outcome is None and (ending is not None or feed.head < target):
             waiter = asyncio.get_running_loop().create_future()
-            feed.on_progress.add(waiter)
+            feed.on_progress.append(waiter)
+            self._hurry()
             await waiter
 
     def refusal(self) -> StreamEnded:

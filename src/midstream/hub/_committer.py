@@ -17,6 +17,9 @@ logger = logging.getLogger("midstream.hub")
 _BATCH_BYTES = 4 * MIB
 _BATCH_STREAMS = 1000
 
+# The least time between the commits of one stream that produces as fast as it can.
+_RAPID = 0.001
+
 
 class Committer:
     """Writes for its appenders in turn, with one batch in flight."""
@@ -26,6 +29,7 @@ class Committer:
         self._observer = observer
         self._queue: dict[Appender, None] = {}
         self._due = asyncio.Event()
+        self._awaited = asyncio.Event()
         self._failing = False
         self._failing_until = 0.0  # while some streams wait to try again, others prove nothing
 
@@ -34,20 +38,31 @@ class Committer:
             self._due.set()
         self._queue[appender] = None
 
+    def hurry(self) -> None:
+        """Somebody waits for a commit, so the next one does not wait for more events."""
+        self._awaited.set()
+
     async def run(self) -> None:
-        window = self._store.batch_window
+        started_at = 0.0
         while True:
             while not self._queue:
                 self._due.clear()
                 await self._due.wait()
-            started_at = monotonic()
+            previous, started_at = started_at, monotonic()
+            self._awaited.clear()
             appenders, writes = self._take_batch()
-            awaited = window and any(appender.feed.on_progress for appender in appenders)
             if not await self._commit(appenders, writes, started_at):
                 await asyncio.sleep(RETRY_DELAY)
-            elif window and not awaited and (len(writes) > 1 or self._queue):
-                # Under load, fewer and larger commits cost less. A lone event never waits here.
-                await asyncio.sleep(started_at + window - monotonic())
+            # Under load, fewer and larger commits cost less. A lone event never waits here.
+            elif len(writes) > 1 or self._queue:
+                await self._gather(started_at + self._store.batch_window - monotonic())
+            elif started_at - previous < 2 * _RAPID:
+                await self._gather(_RAPID)
+
+    async def _gather(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self.hurry)
+        await self._awaited.wait()
+        timer.cancel()
 
     def _take_batch(self) -> tuple[list[Appender], list[Write]]:
         queued = list(self._queue)

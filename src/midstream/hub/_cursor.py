@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
 from midstream.errors import (
@@ -53,7 +53,7 @@ def _expired(stream_id: str, start: int, stop: int) -> EventsExpired:
 class Cursor:
     """Reads on from `seq`: from the feed while it keeps up, else from the store."""
 
-    __slots__ = ("_feed", "_log", "_loop", "_on_close", "_patience", "_waiter", "seq")
+    __slots__ = ("_feed", "_log", "_loop", "_on_close", "_patience", "seq")
 
     def __init__(
         self, feed: Feed, seq: int, log: Log, patience: float, on_close: Callable[[], None]
@@ -64,21 +64,25 @@ class Cursor:
         self._patience = patience
         self._on_close: Callable[[], None] | None = on_close
         self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
         feed.cursors += 1
 
-    async def read(self) -> bytes | None:
-        """The next whole frames, `b""` if interrupted, or `None` once the stream has completed."""
+    def read(self) -> Awaitable[bytes | None]:
+        """The next whole frames, `b""` for none yet, or `None` once the stream has completed.
+
+        After a read that was cancelled, the cursor is only good for closing.
+        """
         feed = self._feed
-        if self.seq >= feed.head and feed.outcome is None:
-            self._waiter = waiter = self._loop.create_future()
-            feed.waiters.add(waiter)
-            await waiter
+        if self.seq < feed.head or feed.outcome is not None:
+            return self._catch_up()
+        waiter = feed.waiters[self] = self._loop.create_future()
+        return waiter
+
+    async def _catch_up(self) -> bytes | None:
+        feed = self._feed
         if self.seq < feed.head:
             return self._advance(feed.recent(self.seq) or await self._fetch())
         outcome = feed.outcome
-        if outcome is None:
-            return b""
+        assert outcome is not None
         if isinstance(outcome, MidstreamError):
             raise copy.copy(outcome)  # each reader's traceback is its own
         if outcome.state is State.COMPLETED:
@@ -89,10 +93,9 @@ class Cursor:
 
     def interrupt(self) -> None:
         """Make a `read` that is waiting for the writer return."""
-        if (waiter := self._waiter) is not None:
-            self._feed.waiters.discard(waiter)
-            if not waiter.done():
-                waiter.set_result(None)
+        waiter = self._feed.waiters.pop(self, None)
+        if waiter is not None and not waiter.done():
+            waiter.set_result(b"")
 
     def close(self) -> None:
         on_close, self._on_close = self._on_close, None

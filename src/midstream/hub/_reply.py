@@ -1,7 +1,7 @@
 """A stream as an HTTP response: its status, its headers, and the bytes of its body."""
 
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -48,7 +48,7 @@ REFUSABLE = tuple(_REFUSALS)
 class Frames(Protocol):
     """What a body is made from: a `Cursor`, or something that behaves as one."""
 
-    async def read(self) -> bytes | None: ...
+    def read(self) -> Awaitable[bytes | None]: ...
 
     def interrupt(self) -> None: ...
 
@@ -183,8 +183,12 @@ async def stream_body(
             elif len(frames) > _SLICE_BYTES:
                 rest = memoryview(frames)
                 continue
+            elif frames:
+                chunk = frames
+            elif watchdog.heartbeat_is_due:
+                chunk = HEARTBEAT
             else:
-                chunk = frames or HEARTBEAT
+                continue
             watchdog.sending = True
             watchdog.sent_at = monotonic()
             yield chunk
@@ -196,7 +200,14 @@ async def stream_body(
     except (UnknownStream, EventsExpired) as error:
         # This error is not in the log, so it may not take an id that could name an event there.
         last = format_error(*describe(error)[1:], None) + END
+    except BaseException:
+        watchdog.stop()
+        raise
+    finally:
+        cursor.close()
+    watchdog.sending = True
+    watchdog.sent_at = monotonic()
+    try:
+        yield last
     finally:
         watchdog.stop()
-        cursor.close()
-    yield last

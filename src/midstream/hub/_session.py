@@ -30,6 +30,7 @@ _FLUSH_WAIT = 2.0
 # How long closing waits for the last commit, and then for readers and sources to finish.
 _CLOSE_COMMIT_WAIT = 5.0
 _CLOSE_DRAIN_WAIT = 1.0
+_RESTART_DELAY = 1.0
 
 
 class Session:
@@ -72,7 +73,8 @@ class Session:
             raise StreamExists(f"stream {label(stream_id)} exists")
         self._refuse_if_closing()
         feed = self._follower.feed_to_write(stream_id, record)
-        appender = Appender(feed, self.limits, self._observer, self._committer.enqueue)
+        committer = self._committer
+        appender = Appender(feed, self.limits, self._observer, committer.enqueue, committer.hurry)
         self._appenders[stream_id] = appender
         feed.on_close.append(lambda: self._retire(feed))
         return appender, record
@@ -177,11 +179,11 @@ class Session:
 
     async def _work(self) -> None:
         work = self._committer.run, self._follower.run, self.presence.run, self._tick, self._sweep
-        jobs = [asyncio.create_task(job()) for job in work]
+        jobs = [asyncio.create_task(_keep_running(job)) for job in work]
         self.opened.set_result(None)
         try:
             await self._closing.wait()
-            await _until(lambda: not self._appenders, self._grace)
+            await wait_until(lambda: not self._appenders, self._grace)
         except asyncio.CancelledError:
             # The loop is ending and has cancelled every task, but the endings must be written.
             jobs.append(asyncio.create_task(self._committer.run()))
@@ -200,10 +202,10 @@ class Session:
         for appender in list(self._appenders.values()):
             appender.end(SHUT_DOWN)
             self._committer.enqueue(appender)
-        await _until(lambda: not self._appenders, _CLOSE_COMMIT_WAIT)
+        await wait_until(lambda: not self._appenders, _CLOSE_COMMIT_WAIT)
         for appender in list(self._appenders.values()):
             appender.feed.close(STORE_LOST)
-        await _until(lambda: not self._cursors and not self._sources, _CLOSE_DRAIN_WAIT)
+        await wait_until(lambda: not self._cursors and not self._sources, _CLOSE_DRAIN_WAIT)
         self.log.closed = True
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_DRAIN_WAIT):
@@ -227,7 +229,17 @@ class Session:
                 await self.store.sweep()
 
 
-async def _until(condition: Callable[[], bool], timeout: float) -> None:
+async def _keep_running(job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Without any one of a session's jobs, streams would hang, or be taken for abandoned."""
+    while True:
+        try:
+            await job()
+        except Exception:
+            logger.exception("The hub's %s failed, and starts again", job.__qualname__)
+        await asyncio.sleep(_RESTART_DELAY)
+
+
+async def wait_until(condition: Callable[[], bool], timeout: float) -> None:
     deadline = monotonic() + timeout
     while not condition() and monotonic() < deadline:
         await asyncio.sleep(0.005)

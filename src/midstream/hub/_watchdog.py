@@ -26,6 +26,10 @@ class Watchdog:
         self._on_stall = on_stall
         self._check()
 
+    @property
+    def heartbeat_is_due(self) -> bool:
+        return monotonic() - self.sent_at >= self._limits.heartbeat
+
     def stop(self) -> None:
         self._timer.cancel()
 

@@ -136,7 +136,7 @@ class _Logs:
 class MemoryStore:
     """One event loop's view of the logs."""
 
-    batch_window = 0.0
+    batch_window = 0.005
 
     def __init__(self, logs: _Logs) -> None:
         self._logs = logs
