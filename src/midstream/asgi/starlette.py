@@ -1,0 +1,32 @@
+"""For routes of Starlette and FastAPI, one of which must be installed."""
+
+from starlette.responses import Response
+
+from midstream.asgi._delivery import deliver_body
+from midstream.asgi._interrupt import Interrupt
+from midstream.asgi._types import Receive, Scope, Send
+from midstream.hub import Reply
+
+__all__ = ["ReplyResponse"]
+
+
+class ReplyResponse(Response):
+    """What a route returns to send a `Reply`: `ReplyResponse(await hub.reply(...))`.
+
+    It holds less memory for each reader than a `StreamingResponse`, and lets go of an idle one as
+    soon as it leaves. Headers, cookies and `background` can be set as on any response.
+    """
+
+    def __init__(self, reply: Reply) -> None:
+        self.status_code = reply.status
+        self.background = None
+        self.init_headers(reply.headers)
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send(
+            {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        )
+        await deliver_body(self._reply, receive, send, Interrupt())
+        if self.background is not None:
+            await self.background()
