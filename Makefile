@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCH := .venv-bench
 
-.PHONY: run test soak lint format docs
+.PHONY: run test soak bench lint format docs
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
@@ -13,6 +14,9 @@ test: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m soak $(ARGS)
+
+bench: $(BENCH)/.peers $(BENCH)/litellm/.peers
+	$(BENCH)/bin/python -m benchmarks --json $(BENCH)/results.json $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,4 +39,14 @@ $(VENV)/.product: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+$(BENCH)/.peers: pyproject.toml benchmarks/requirements.txt
+	test -x $(BENCH)/bin/python || $(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip install --quiet --editable '.[all]' -r benchmarks/requirements.txt
+	touch $@
+
+$(BENCH)/litellm/.peers: benchmarks/requirements-litellm.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@

@@ -16,11 +16,13 @@ RATE = 50
 EVENTS = 150  # of a paced stream
 UNDER_30_PERCENT_MORE = 0.77
 WITHIN_ONE_AND_A_HALF = 0.67
+WAYS = "hub", "hub in StreamingResponse"
+BARE = "the bare route"
 
 
 def run(options: Options) -> Iterator[Row]:
     servers.most_connections()
-    for part in (answers, broadcast, idle_readers, middleware):
+    for part in (in_memory, idle_readers, stored, middleware):
         with ExitStack() as stack:
             yield from part(options, stack)
 
@@ -43,54 +45,32 @@ def paced(options: Options) -> tuple[str, workloads.Workload]:
     return f"{streams:,} streams at {RATE}/s", workload
 
 
-def answers(options: Options, stack: ExitStack) -> Iterator[Row]:
-    start = stack.enter_context
-    directory = start(tempfile.TemporaryDirectory())
+def both_ways(case: str, ours: list[float], theirs: float, goal=None, unit=CPU) -> Iterator[Row]:
+    """Rows for the servers of `WAYS`. The goal is set for the way that the docs show first."""
+    yield row("hub.reply", case, ours[0], "sse-starlette", theirs, goal, unit)
+    yield row("hub.reply in StreamingResponse", case, ours[1], "sse-starlette", theirs, None, unit)
 
-    def on_redis(name: str) -> Server:
-        redis = start(RedisServer(f"{directory}/{name}"))
-        return start(app(name, redis.url, redis_pid=redis.process.pid))
 
-    memory, plain, rakaia = (
-        start(app(name)) for name in ("hub", "sse-starlette", "rakaia-streams")
-    )
-    sqlite, redis = start(app("hub", f"sqlite:///{directory}/streams.db")), on_redis("hub")
-    on_redis_too = on_redis("fastapi-resumable-stream")
-
-    ours, theirs = take_turns(options.rounds, burst(options), [memory, plain])
-    yield row("hub.reply", "a burst, memory", ours, plain.name, theirs, 8)
+def in_memory(options: Options, stack: ExitStack) -> Iterator[Row]:
+    contenders = [stack.enter_context(app(name)) for name in (*WAYS, "sse-starlette")]
+    *ours, theirs = take_turns(options.rounds, burst(options), contenders)
+    yield from both_ways("a burst", ours, theirs, 8)
 
     case, workload = paced(options)
-    contenders = [memory, plain, sqlite, redis, rakaia, on_redis_too]
-    cpu = dict(zip(contenders, take_turns(rounds(options), workload, contenders), strict=True))
-    yield row("hub.reply", f"{case}, memory", cpu[memory], plain.name, cpu[plain], 1.3)
-    for store, server in (("SQLite", sqlite), ("Redis", redis)):
-        for peer, goal in ((rakaia, 2), (on_redis_too, 10)):
-            yield row("hub.reply", f"{case}, {store}", cpu[server], peer.name, cpu[peer], goal)
+    *ours, theirs = take_turns(rounds(options), workload, contenders)
+    yield from both_ways(case, ours, theirs, 1.3)
 
-    count = options.size(100_000)
-    workload = partial(workloads.replay, count=count)
-    *ours, theirs = take_turns(rounds(options), workload, [memory, sqlite, redis, rakaia])
-    for store, figure in zip(("memory", "SQLite", "Redis"), ours, strict=True):
-        yield row(
-            "hub.reply", f"replaying {count:,} events, {store}", figure, rakaia.name, theirs, 10
-        )
-
-
-def broadcast(options: Options, stack: ExitStack) -> Iterator[Row]:
-    readers = min(options.size(1000), servers.most_connections())
-    contenders = [stack.enter_context(app(name)) for name in ("hub", "sse-starlette")]
     if servers.NGINX and servers.NCHAN.exists():
         contenders.append(stack.enter_context(servers.nchan()))
     else:
         print(f"Leaving out nchan, which needs nginx and {servers.NCHAN}")
-    workload = partial(workloads.broadcast, readers=readers, count=EVENTS, rate=25)
-    ours, *others = take_turns(rounds(options), workload, contenders)
+    readers = min(options.size(1000), servers.most_connections())
     case = f"one stream to {readers:,} readers"
-    for peer, theirs, goal in zip(
-        contenders[1:], others, (2.5, WITHIN_ONE_AND_A_HALF), strict=False
-    ):
-        yield row("hub.reply", case, ours, peer.name, theirs, goal)
+    workload = partial(workloads.broadcast, readers=readers, count=EVENTS, rate=RATE / 2)
+    figures = take_turns(rounds(options), workload, contenders)
+    yield from both_ways(case, figures[:2], figures[2], 2.5)
+    for theirs in figures[3:]:
+        yield row("hub.reply", case, figures[0], "nchan", theirs, WITHIN_ONE_AND_A_HALF)
 
 
 def idle_readers(options: Options, stack: ExitStack) -> Iterator[Row]:
@@ -101,16 +81,49 @@ def idle_readers(options: Options, stack: ExitStack) -> Iterator[Row]:
             return once(partial(workloads.idle, readers=readers, shared=shared), server)
 
     for shared, streams, goal in ((True, "one stream", 2), (False, "a stream each", None)):
-        ours, theirs = weigh("hub", shared), weigh("sse-starlette", shared)
-        case = f"{readers:,} idle readers, {streams}"
-        yield row("hub.reply", case, ours, "sse-starlette", theirs, goal, "kB/reader")
+        *ours, theirs = (weigh(name, shared) for name in (*WAYS, "sse-starlette"))
+        yield from both_ways(
+            f"{readers:,} idle readers, {streams}", ours, theirs, goal, "kB/reader"
+        )
+
+
+def stored(options: Options, stack: ExitStack) -> Iterator[Row]:
+    start = stack.enter_context
+    directory = start(tempfile.TemporaryDirectory())
+
+    def on_redis(name: str) -> Server:
+        redis = start(RedisServer(f"{directory}/{name}"))
+        return start(app(name, redis.url, redis_pid=redis.process.pid))
+
+    stores = {
+        "SQLite": start(app("hub", f"sqlite:///{directory}/streams.db")),
+        "Redis": on_redis("hub"),
+    }
+    rakaia = start(app("rakaia-streams"))
+    goals = {rakaia: 2, on_redis("fastapi-resumable-stream"): 10}
+
+    case, workload = paced(options)
+    contenders = [*stores.values(), *goals]
+    cpu = dict(zip(contenders, take_turns(rounds(options), workload, contenders), strict=True))
+    for store, server in stores.items():
+        for peer, goal in goals.items():
+            yield row("hub.reply", f"{case}, {store}", cpu[server], peer.name, cpu[peer], goal)
+
+    stores["memory"] = start(app("hub"))
+    count = options.size(100_000)
+    workload = partial(workloads.replay, count=count)
+    *ours, theirs = take_turns(rounds(options), workload, [*stores.values(), rakaia])
+    for store, figure in zip(stores, ours, strict=True):
+        case = f"replaying {count:,} events, {store}"
+        yield row("hub.reply", case, figure, rakaia.name, theirs, 10)
 
 
 def middleware(options: Options, stack: ExitStack) -> Iterator[Row]:
-    pair = [stack.enter_context(app(name)) for name in ("resumable", "bare")]
-    for case, workload in (("a burst", burst(options)), paced(options)):
-        ours, theirs = take_turns(rounds(options), workload, pair)
-        yield row("Resumable", case, ours, "the bare route", theirs, UNDER_30_PERCENT_MORE)
+    for name, route in (("sse-starlette", "sse-starlette"), ("bare", "StreamingResponse")):
+        pair = [stack.enter_context(app(each)) for each in (f"resumable {name}", name)]
+        for case, workload in (("a burst", burst(options)), paced(options)):
+            ours, theirs = take_turns(rounds(options), workload, pair)
+            yield row("Resumable", f"{route}, {case}", ours, BARE, theirs, UNDER_30_PERCENT_MORE)
     workload = partial(workloads.plain, count=options.size(5000))
-    ours, theirs = take_turns(options.rounds, workload, pair)
-    yield row("Resumable", "a JSON route", ours, "the bare route", theirs, unit="µs CPU/request")
+    ours, theirs = take_turns(rounds(options), workload, pair)
+    yield row("Resumable", "a JSON route", ours, BARE, theirs, unit="µs CPU/request")

@@ -51,14 +51,17 @@ def application(answer, begin=None, read=None, *routes: Route) -> Starlette:
     return Starlette(routes=routes)
 
 
-def hub(store: str = "memory://"):
+def hub(store: str = "memory://", *, wrapped: bool = False):
+    from midstream.asgi.starlette import ReplyResponse
     from midstream.hub import Hub
 
     hub = Hub(store)
 
     async def respond(stream_id: str, request: Request):
         reply = await hub.reply(stream_id, request.headers.get("last-event-id"))
-        return StreamingResponse(reply.body, reply.status, reply.headers)
+        if wrapped:
+            return StreamingResponse(reply.body, reply.status, reply.headers)
+        return ReplyResponse(reply)
 
     async def answer(request):
         return await respond(await hub.start(source(request)), request)
@@ -186,11 +189,12 @@ def resumable(app):
 
 APPS = {
     "hub": hub,
+    "hub in StreamingResponse": lambda: hub(wrapped=True),
     "sse-starlette": sse_starlette,
     "rakaia-streams": rakaia,
     "fastapi-resumable-stream": resumable_stream,
     "bare": bare,
-    "resumable": lambda: resumable(bare()),
+    "resumable bare": lambda: resumable(bare()),
     "resumable sse-starlette": lambda: resumable(sse_starlette()),
     "model": model,
 }

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 import uvloop
@@ -24,7 +25,22 @@ def take_turns(rounds: int, workload: Workload, servers: Sequence[Server]) -> li
 
 
 def once(workload: Workload, server: Server) -> float:
-    return uvloop.run(asyncio.wait_for(workload(server), _TIMEOUT))
+    async def main() -> float:
+        _nap()
+        async with asyncio.timeout(_TIMEOUT):
+            return await workload(server)
+
+    return uvloop.run(main())
+
+
+def _nap() -> None:
+    """Keep the loop from ever waiting on its sockets.
+
+    Otherwise the kernel charges each of the server's writes for waking this process, which is
+    erratic, and which a client on another machine would not cause.
+    """
+    time.sleep(0.001)
+    asyncio.get_running_loop().call_soon(_nap)
 
 
 def new_keys(count: int) -> list[int]:
