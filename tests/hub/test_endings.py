@@ -176,3 +176,34 @@ async def test_status_and_the_list_of_streams(hub):
         assert (await hub.status(writer.stream_id)).readers == 0
     assert (completed.stream_id, completed.state, completed.error) == (done, "completed", None)
     assert completed.created_at <= completed.ended_at
+
+
+async def test_a_source_that_cancels_its_own_stream_can_clean_up(hub):
+    cleaned_up = asyncio.Event()
+
+    async def source():
+        try:
+            yield "a"
+            await hub.cancel("s")
+            yield "b"
+        finally:
+            await asyncio.sleep(0.01)
+            cleaned_up.set()
+
+    await hub.start(source(), stream_id="s")
+
+    await eventually(cleaned_up.is_set)
+    assert (await collect(hub.events("s")))[0] == ["a"]
+
+
+async def test_a_source_that_awaits_something_cancelled_has_failed(hub, caplog):
+    async def source():
+        yield "a"
+        work = asyncio.Future()
+        work.cancel()
+        await work
+
+    _, error = await collect(hub.events(await hub.start(source())))
+
+    assert "source failed" in str(error)
+    assert "CancelledError" in caplog.text

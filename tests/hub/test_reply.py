@@ -4,7 +4,7 @@ import pytest
 
 from midstream import ReaderStalled
 from midstream.hub import Hub
-from tests.hub.support import body_of, write
+from tests.hub.support import body_of, collect, write
 from tests.support.waiting import eventually
 
 CANCELLED = (
@@ -106,3 +106,19 @@ async def test_a_body_that_is_never_read_is_no_reader(hub):
         await hub.reply("s")
 
         assert (await hub.status("s")).readers == 0
+
+
+async def test_a_late_reply_to_a_deleted_stream_leaves_the_next_of_that_id_alone(shared_store_url):
+    async with Hub(shared_store_url) as writing, Hub(shared_store_url) as hub:
+        async with writing.writer("s"):
+            late = await hub.reply("s")
+        await writing.delete("s")
+        async with writing.writer("s") as writer:
+            await writer.send("a")
+            events = hub.events("s")
+            await anext(events)
+
+            assert b"unknown_stream" in await body_of(late)
+            await writer.send("b")
+
+        assert await collect(events) == (["b"], None)

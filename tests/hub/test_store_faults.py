@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from midstream import StoreUnavailable, StreamEnded, StreamFailed
-from midstream.hub import Hub
+from midstream import InvalidStore, StoreUnavailable, StreamEnded, StreamFailed
+from midstream.hub import Hub, Observer
 from tests.hub.support import Endless, body_of, collect, numbers, write
 from tests.support.faults import Faults
+from tests.support.waiting import eventually
 
 
 async def test_a_write_whose_answer_is_lost_is_not_added_twice(store_url):
@@ -159,3 +160,39 @@ async def test_a_writer_cut_off_past_its_lease_is_fenced(shared_store_url):
         with pytest.raises(StreamEnded):
             await writer.flush()
         assert seen == (await collect(hub.events("s")))[0] == ["before"]
+
+
+async def test_an_observer_that_raises_stops_nothing_and_is_logged_once(caplog):
+    class Broken(Observer):
+        def fail(self, *args, **keywords):
+            raise OSError
+
+        first_event = committed = stream_ended = reader_joined = reader_left = fail
+
+    async with asyncio.timeout(20), Hub(observer=Broken()) as hub:
+        for _ in range(2):
+            assert await collect(hub.events(await write(hub, ["a"]))) == (["a"], None)
+
+    assert len(caplog.records) == 5
+
+
+async def test_background_work_goes_on_after_an_unexpected_error(shared_store_url, caplog):
+    async def is_counted():
+        return (await writing.status("s")).readers == 1
+
+    async def refuse_once(*args):
+        del store.put_notes
+        raise InvalidStore("the password has changed")
+
+    writing, hub = Hub(shared_store_url, lease=2), Hub(shared_store_url, lease=2)
+    async with writing, hub, writing.writer("s") as writer:
+        store = (await hub._session()).store
+        store.put_notes = refuse_once
+        await writer.send("a")
+        events = hub.events("s")
+        await anext(events)
+
+        await eventually(is_counted)
+        await events.aclose()
+
+    assert "the password has changed" in caplog.text

@@ -42,7 +42,7 @@ class Follower:
             feed.absorb(Page(record, ()))
         elif record.ending is not None:
             feed = Feed(stream_id, record)
-        elif feed is not None and feed not in self._remote:
+        elif feed is not None and (feed not in self._remote or record.created_at < feed.created_at):
             # The id has gone to a new stream since `record` was read.
             feed = Feed(stream_id, record)
             feed.close(unknown(stream_id))

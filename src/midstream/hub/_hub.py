@@ -10,7 +10,7 @@ from midstream.errors import InvalidUtf8, StreamFailed
 from midstream.hub._cursor import Failure
 from midstream.hub._endings import CANCELLED
 from midstream.hub._limits import MIB, Limits
-from midstream.hub._observer import Observer
+from midstream.hub._observer import Observer, guarded
 from midstream.hub._reply import REFUSABLE, Reply, position, refusal, resume
 from midstream.hub._session import Session
 from midstream.hub._status import Status, status_of
@@ -60,7 +60,7 @@ class Hub:
             max_memory_bytes=max_memory_bytes,
         )
         self._new_store = store_factory(url, self._limits)
-        self._observer = observer or Observer()
+        self._observer = Observer() if observer is None else guarded(observer)
         # One per event loop, so that a hub made at import time works under any of them.
         self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
 

@@ -1,12 +1,18 @@
 """Where a hub reports its activity, for metrics."""
 
+import logging
+from collections.abc import Callable
+
 from midstream.hub._store import State
+
+logger = logging.getLogger("midstream.hub")
 
 
 class Observer:
     """Subclass this and pass it as `Hub(observer=...)` to count what one process does.
 
-    The methods run on the event loop, so they must be quick. Here they do nothing.
+    The methods run on the event loop, so they must be quick. Here they do nothing. If one raises,
+    streams go on, and its first exception is logged.
     """
 
     def first_event(self, seconds: float) -> None:
@@ -23,3 +29,27 @@ class Observer:
 
     def reader_left(self) -> None:
         """A reader finished or went away."""
+
+
+def guarded(observer: Observer) -> Observer:
+    """One that never raises: the hub calls it halfway through changes that must be finished."""
+    guard = Observer()
+    for name in vars(Observer):
+        if not name.startswith("_"):
+            setattr(guard, name, _logging_failure(getattr(observer, name), name))
+    return guard
+
+
+def _logging_failure(method: Callable[..., None], name: str) -> Callable[..., None]:
+    has_failed = False
+
+    def call(*args: object, **keywords: object) -> None:
+        nonlocal has_failed
+        try:
+            method(*args, **keywords)
+        except Exception:
+            if not has_failed:
+                logger.exception("The observer's %s raised", name)
+            has_failed = True
+
+    return call

@@ -71,7 +71,16 @@ async def consume(source: AsyncIterable[object], appender: Appender) -> None:
     ending = SHUT_DOWN
     task = asyncio.current_task()
     assert task is not None
-    appender.on_stop = task.cancel
+    consuming = True
+
+    def stop() -> None:
+        if asyncio.current_task() is task:
+            # The source ended its own stream. If it yields next, this would hit its clean-up.
+            task.get_loop().call_soon(stop)
+        elif consuming:
+            task.cancel()
+
+    appender.on_stop = stop
     add = appender.add
     items = source
     try:
@@ -83,16 +92,27 @@ async def consume(source: AsyncIterable[object], appender: Appender) -> None:
                 ):
                     await appender.flush()
             ending = COMPLETED
-    except Exception:
+    except (Exception, asyncio.CancelledError) as error:
+        if came_from_outside(error):
+            raise
         ending = SOURCE_FAILED
         if appender.accepting:
             logger.exception("The source of stream %s failed", label(appender.feed.stream_id))
     finally:
+        consuming = False
         appender.on_stop = None
         appender.end(ending)
         await _close(items, appender.feed.stream_id)
         if items is not source:
             await _close(source, appender.feed.stream_id)
+
+
+def came_from_outside(error: BaseException) -> bool:
+    """Whether the current task is being stopped, which is no failure of the code that it runs."""
+    if isinstance(error, asyncio.CancelledError):  # or else it awaited something that was cancelled
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return not isinstance(error, Exception | SystemExit)
 
 
 async def _close(source: AsyncIterable[object], stream_id: str) -> None:

@@ -12,7 +12,7 @@ from types import FrameType
 import uvicorn
 
 from midstream.errors import InvalidStore, StoreUnavailable
-from midstream.hub._session import _until
+from midstream.hub._session import wait_until
 from midstream.server._guard import is_loopback
 from midstream.server._service import Service
 from midstream.server._settings import Settings
@@ -108,13 +108,14 @@ class _Worker(uvicorn.Server):
         connections = self.server_state.connections
         if service.busy:
             logger.info("Waiting up to %g s for running answers; Ctrl+C again fails them", grace)
-        await _until(lambda: not service.busy or self._interrupts > 1, grace)
+        await wait_until(lambda: not service.busy or self._interrupts > 1, grace)
         await service.stop_answering()
         self._overseer.drained()
-        await _until(lambda: not connections or self._overseer.may_leave(), grace + SHUTDOWN_MARGIN)
-        await _until(lambda: not connections, _LAST_WORDS)
+        longest = grace + SHUTDOWN_MARGIN
+        await wait_until(lambda: not connections or self._overseer.may_leave(), longest)
+        await wait_until(lambda: not connections, _LAST_WORDS)
         await service.hub.close()
-        await _until(lambda: not connections, _LAST_WORDS)
+        await wait_until(lambda: not connections, _LAST_WORDS)
         for connection in list(connections):
             assert connection.transport is not None
             connection.transport.abort()
