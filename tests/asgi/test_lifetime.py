@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from fastapi import BackgroundTasks, FastAPI
+from fastapi.sse import EventSourceResponse
 from starlette.responses import StreamingResponse
 
 from midstream.asgi import Resumable
@@ -102,6 +103,29 @@ async def test_a_stalled_client_is_dropped_and_can_resume():
 
         route.say(FINISH)
         assert (await Call(app, first.location)).data == ["a", "b"]
+
+
+async def test_a_client_that_stalls_at_the_end_mark_is_dropped_too():
+    route = App(b"data: a\n\n")
+    async with Hub(stall_timeout=0.05) as hub:
+        call = await Call(Resumable(route, hub)).received(1)
+        call.accepting.clear()
+
+        route.say(FINISH)
+
+        assert not (await call).finished
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])
+async def test_an_app_that_raises_no_ordinary_exception_has_failed_too(hub, caplog, error):
+    async def route(scope, receive, send):
+        await send(START)
+        raise error
+
+    call = await Call(Resumable(route, hub))
+
+    assert "source failed" in call.data[0]
+    assert error.__name__ in caplog.text
 
 
 async def test_the_disconnect_that_follows_a_whole_response_does_not_cancel_its_last_send(hub):
@@ -231,6 +255,54 @@ async def test_cancelling_closes_an_idle_generator(hub, spec_version):
 
     await source.closed.wait()
     assert (await call).error == "stream_cancelled"
+
+
+async def test_cancelling_closes_a_busy_generator_without_the_garbage_collector(hub):
+    closed = asyncio.Event()
+
+    async def busy():
+        try:
+            while True:
+                yield "data: a\n\n"
+                await asyncio.sleep(0)
+        finally:
+            closed.set()
+
+    # The response refers to the generator, so only the cancellation can close it.
+    app = Resumable(StreamingResponse(busy(), media_type="text/event-stream"), hub)
+    call = await Call(app).received(1)
+
+    await hub.cancel(call.stream_id)
+    await call
+
+    assert closed.is_set()
+
+
+async def test_cancelling_stops_a_generator_that_never_waits(hub):
+    async def endless():
+        while True:
+            yield f"data: {'a' * 1000}\n\n"
+
+    app = Resumable(StreamingResponse(endless(), media_type="text/event-stream"), hub)
+    call = await Call(app).started()
+
+    await hub.cancel(call.stream_id)
+
+    assert (await call).error == "stream_cancelled"
+
+
+async def test_a_generator_that_raises_while_its_stream_is_being_created_fails_it(store_url):
+    app = FastAPI()
+
+    @app.get("/", response_class=EventSourceResponse)
+    async def route():
+        raise RuntimeError
+        yield
+
+    async with Hub(store_url) as hub:
+        call = await Call(Resumable(app, hub))
+
+    assert (call.status, call.error) == (200, "stream_failed")
 
 
 async def test_cancelling_stops_an_app_that_never_listens(hub, caplog):

@@ -53,6 +53,7 @@ class Exchange:
         self._inbox = Inbox(receive)
         self._send = send
         self._route: Send = self._on_start  # where the app's next message goes
+        self._start_was_cancelled = False
         self._recording: Recording | None = None
         self._response: FirstResponse | None = None
         # The request's task raises it. In a task of its own, a `SystemExit` would stop the loop.
@@ -119,7 +120,7 @@ class Exchange:
 
     async def _run_app(self, app: App) -> None:
         try:
-            await app(self._scope, self._inbox.receive, self._dispatch)
+            await self._call_app(app)
         except BaseException as error:
             if self._recording is None:
                 self._error = error
@@ -130,6 +131,16 @@ class Exchange:
                 self._recording.app_returned()
         finally:
             self._began.set()
+
+    async def _call_app(self, app: App) -> None:
+        try:
+            await app(self._scope, self._inbox.receive, self._dispatch)
+        except Exception:
+            # FastAPI runs a generator beside its response, and cancels the start if that raises.
+            # A server would have begun by then, so the outcome must not hang on the store's speed.
+            if self._start_was_cancelled and self._route == self._on_start:
+                await self._on_start(self._app_start)
+            raise
 
     def _dispatch(self, message: Message) -> Awaitable[None]:
         if message["type"] != "http.response.body" and self._recording is not None:
@@ -146,6 +157,9 @@ class Exchange:
                     return
                 except (StoreUnavailable, InvalidStore) as error:
                     logger.error("A response goes out without being resumable: %s", error)
+                except asyncio.CancelledError:
+                    self._start_was_cancelled = True
+                    raise
             self._route = self._send
         await self._send(message)
 

@@ -11,12 +11,17 @@ from midstream.errors import EventTooLarge
 from midstream.hub._appender import Appender
 from midstream.hub._endings import COMPLETED, SHUT_DOWN, SOURCE_FAILED, failure
 from midstream.hub._ids import label
+from midstream.hub._writer import came_from_outside
 
 logger = logging.getLogger("midstream.asgi")
 
 # Some middleware ends the body cleanly and only then raises the route's exception, so the last
 # byte is not yet a success. Background tasks may hold the app's call for long, though.
 _SETTLE_TIME = 1.0
+
+# Starlette acts on a disconnect by cancelling its task. If that happens while it waits in `send`,
+# the route's generator stays open until it is collected. So `send` does not wait at first.
+_QUICK_REFUSALS = 100
 
 
 class Recording:
@@ -30,6 +35,7 @@ class Recording:
         self._inbox = inbox
         self._headers = headers
         self._settling: asyncio.TimerHandle | None = None
+        self._refusals = 0
         inbox.hold()
         appender.on_stop = inbox.release
 
@@ -58,7 +64,7 @@ class Recording:
             self.appender.end(SOURCE_FAILED)
 
     def app_raised(self, error: BaseException) -> None:
-        if not isinstance(error, Exception):
+        if came_from_outside(error):
             self.appender.end(SHUT_DOWN)
             return
         # Once told to stop, apps commonly do so by raising.
@@ -83,6 +89,9 @@ class Recording:
         self.appender.end(failure("An event of the stream is larger than the server's limit."))
 
     async def _refuse(self) -> None:
+        self._refusals += 1
+        if self._inbox.listening and self._refusals <= _QUICK_REFUSALS:
+            return
         await asyncio.sleep(0)  # lets an app that listens for its disconnect act on it
         if not self._inbox.listening:
             raise ConnectionResetError("the stream has ended")
