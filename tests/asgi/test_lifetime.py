@@ -157,15 +157,21 @@ async def test_a_false_disconnect_after_a_cancelled_read_does_not_cut_the_respon
     app = Resumable(App(b"data: a\n\n", last_step), hub)
     reads = []
 
+    async def has_ended():
+        return any(status.ended_at for status in await hub.streams())
+
     async def as_granian():
         reads.append(None)
         if len(reads) == 1:
             await asyncio.Event().wait()
         return {"type": "http.disconnect"}
 
-    call = await Call(lambda scope, _, send: app(scope, as_granian, send))
+    call = Call(lambda scope, _, send: app(scope, as_granian, send))
+    call.accepting.clear()
+    await eventually(has_ended)
+    call.accepting.set()
 
-    assert call.finished
+    assert (await call).finished
     assert call.data[0] == "a"
 
 
