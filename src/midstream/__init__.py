@@ -1,8 +1,8 @@
 """Read, serve and resume the Server-Sent Events streams of language models and agents."""
 
 from midstream.errors import (
-    EventTooLarge,
     EventsExpired,
+    EventTooLarge,
     InvalidEventId,
     InvalidField,
     InvalidPayload,
