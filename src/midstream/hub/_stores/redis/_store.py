@@ -42,7 +42,7 @@ _decode_ending = msgspec.json.Decoder(Ending).decode
 class RedisStore:
     """One event loop's connections to Redis."""
 
-    batch_window = 0.005
+    batch_window = 0.01
 
     def __init__(self, settings: Settings, limits: Limits) -> None:
         self._lease = _microseconds(limits.lease)
