@@ -13,6 +13,7 @@ import anyio
 import httpx2
 
 from midstream.client._cursors import Gap
+from midstream.client._network import network_errors
 from midstream.client._policy import Resumption
 from midstream.errors import EventTooLarge
 
@@ -234,7 +235,8 @@ class AsyncBody(_Body, httpx2.AsyncByteStream):
         self._check_open()
         attempt = self._policy.next_attempt(self._client.cookies, time.monotonic())
         send = httpx2.AsyncClient.send
-        return await send(self._client, attempt.request, stream=True, **attempt.options)
+        with network_errors(attempt.request):
+            return await send(self._client, attempt.request, stream=True, **attempt.options)
 
     async def _release(self) -> None:
         response, self._response = self._response, None

@@ -11,6 +11,7 @@ import httpx2
 from midstream.client._bodies import AsyncBody, Body
 from midstream.client._events import AsyncEventStream, Call, EventStream
 from midstream.client._logs import hide_stream_ids
+from midstream.client._network import network_errors
 from midstream.client._policy import EVENTS, Reconnect, Resumption, Settings
 from midstream.sse import Decoder
 from midstream.sse._framing import MAX_EVENT_BYTES
@@ -116,7 +117,8 @@ class AsyncClient(httpx2.AsyncClient):
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
         """Send a request. If the response is resumable, its body goes on across cuts."""
-        response = await super().send(request, stream=True, **options)
+        with network_errors(request):
+            response = await super().send(request, stream=True, **options)
         if policy := Resumption.of(request, response, self._settings, **options):
             body = AsyncBody(self, response, policy)
             self._bodies.add(body)
