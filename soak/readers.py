@@ -9,7 +9,6 @@ from time import monotonic
 
 import httpx2
 
-from midstream import MidstreamError
 from midstream.client import AsyncClient, NotAnEventStream, ResumeFailed
 from soak import records
 from soak.records import Reading, digest
@@ -81,7 +80,7 @@ class Reader:
                     ending = await reading
             except TimeoutError:
                 ending = records.HUNG
-            except (httpx2.HTTPError, MidstreamError) as error:
+            except Exception as error:
                 ending = _describe(error)
             self._reading.ending, self._reading.ended_at = ending, monotonic()
 

@@ -85,6 +85,7 @@ class _Soak:
             while run.unexpired != 0 and monotonic() < deadline:
                 await asyncio.sleep(1)
                 run.unexpired = await asyncio.to_thread(self._store.entries)
+            run.at_rest = await asyncio.to_thread(self._survivor.sample)
 
     async def _keep_streaming(self, delay):
         await asyncio.sleep(delay)
