@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
+from os.path import commonprefix
 
-WIDTH, LABELS, TOP, LINE, GAP = 900, 440, 72, 21, 12
+WIDTH, LABELS, TOP, LINE, GAP = 940, 480, 72, 21, 12
 TICKS = (0.25, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 # It brings its own background, since a page's theme need not be the system's.
 STYLE = """
@@ -44,8 +45,15 @@ def marks(rows: list[dict]) -> Iterator[Mark]:
         if row["ratio"] is not None and row["goal"] is not None:
             groups[row["work"], row["peer"], row["goal"], row["unit"]].append(row)
     for (work, peer, goal, _), group in groups.items():
-        case = group[0]["case"] if len(group) == 1 else f"{len(group)} cases"
-        yield Mark(f"{work}: {case}", peer, goal, [row["ratio"] for row in group])
+        yield Mark(f"{work}: {summary(group)}", peer, goal, [row["ratio"] for row in group])
+
+
+def summary(rows: list[dict]) -> str:
+    """What the rows' cases begin with, and how many they are."""
+    if len(rows) == 1:
+        return rows[0]["case"]
+    shared = commonprefix([row["case"] for row in rows]).rpartition(", ")[0]
+    return f"{shared}, {len(rows)} cases".removeprefix(", ")
 
 
 def dot(x: float, y: float, *, met: bool) -> str:
