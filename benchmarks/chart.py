@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
-from os.path import commonprefix
 
 WIDTH, LABELS, TOP, LINE, GAP = 940, 480, 72, 21, 12
 TICKS = (0.25, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
@@ -49,11 +48,12 @@ def marks(rows: list[dict]) -> Iterator[Mark]:
 
 
 def summary(rows: list[dict]) -> str:
-    """What the rows' cases begin with, and how many they are."""
+    """What the rows' cases begin with, up to a comma, and how many they are."""
     if len(rows) == 1:
         return rows[0]["case"]
-    shared = commonprefix([row["case"] for row in rows]).rpartition(", ")[0]
-    return f"{shared}, {len(rows)} cases".removeprefix(", ")
+    openings = {row["case"].partition(", ")[0] for row in rows}
+    shared = f"{openings.pop()}, " if len(openings) == 1 else ""
+    return f"{shared}{len(rows)} cases"
 
 
 def dot(x: float, y: float, *, met: bool) -> str:

@@ -89,3 +89,4 @@ def nchan() -> Iterator[Server]:
         )
         with running([NGINX, "-p", directory, "-c", config, "-e", "stderr"], port) as process:
             yield Server("nchan", port, (process.pid,))
+            process.kill()  # an orderly exit sometimes aborts, with a complaint about its heap
