@@ -7,7 +7,7 @@ import msgspec
 from midstream.cli._screen import Screen
 from midstream.errors import MidstreamError, StreamFailed, StreamTruncated
 from midstream.sse import Decoder, Event
-from midstream.sse._payloads import DONE, error_message, load_json
+from midstream.sse._payloads import error_message, is_whole
 
 
 class _Line(msgspec.Struct, gc=False):
@@ -58,10 +58,4 @@ class Listing:
 
 def _is_fragment(data: bytes) -> bool:
     """Whether data that nothing follows is plainly the start of something longer."""
-    if data == DONE or (data and not data.startswith((b"{", b"["))):
-        return False
-    try:
-        load_json(data)
-    except MidstreamError:
-        return True
-    return False
+    return data[:1] in (b"", b"{", b"[") and not is_whole(data)

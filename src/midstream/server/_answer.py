@@ -4,13 +4,12 @@ import asyncio
 import zlib
 
 import aiohttp
-import msgspec
 
 from midstream.asgi._response import is_event_stream
 from midstream.asgi._types import Headers, Message, Send
 from midstream.hub._limits import CHUNK_BYTES
 from midstream.server._upstream import end_to_end
-from midstream.sse._payloads import DONE
+from midstream.sse._payloads import is_whole
 
 _INFLATABLE = (b"gzip", b"x-gzip", b"deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
@@ -132,10 +131,4 @@ class _LastLine:
     def is_whole(self) -> bool:
         """Whether the last line has its newline, or plainly needs no more."""
         name, _, value = self._line.strip().partition(b":")
-        if not name or value.strip() == DONE:
-            return True
-        try:
-            msgspec.json.decode(value, type=dict[str, msgspec.Raw])
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            return False
-        return True
+        return not name or is_whole(bytes(value))

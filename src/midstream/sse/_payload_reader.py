@@ -10,11 +10,11 @@ from midstream.sse._fields import Fields, parse_frame
 from midstream.sse._framing import CR, LF, MAX_EVENT_BYTES, Chunk, Framer
 from midstream.sse._payloads import (
     DECODING_ERRORS,
-    DONE,
     QUOTED_BYTES,
     error_message,
     explain_refusal,
     is_error,
+    is_whole,
     json_or_none,
     quote,
 )
@@ -28,11 +28,6 @@ _HEARTBEAT_NAMES = frozenset({b"ping", b"heartbeat", b"keepalive", b"keep-alive"
 _match_lead = re.compile(rb"(?:event: (?!error\n).*+\n|)data: ").match
 # A line that opens with this byte is an id or an unknown field, and neither matters here.
 _I = ord("i")
-
-
-def _is_whole(payload: bytes) -> bool:
-    """Whether a payload that nothing follows shows by itself that it was not cut."""
-    return payload.strip() == DONE or isinstance(json_or_none(payload), dict | list)
 
 
 def _is_error_body(body: bytes) -> bool:
@@ -204,11 +199,11 @@ class PayloadReader(ABC, Generic[EventT]):
     @staticmethod
     def _is_whole_frame(frame: bytes) -> bool:
         fields = parse_frame(frame)
-        if fields.data and _is_whole(fields.data):
+        if fields.data and is_whole(fields.data):
             return True
         report = fields.data if fields.event == b"error" else fields.error
         if report:
-            return _is_whole(report) or not report.lstrip().startswith(b"{")
+            return is_whole(report) or not report.lstrip().startswith(b"{")
         only_comments = all(line.strip()[:1] in (b"", b":") for line in frame.split(b"\n"))
         return only_comments or _is_error_body(frame)
 

@@ -93,6 +93,11 @@ def is_error(value: Any) -> bool:
     )
 
 
+def is_whole(payload: bytes) -> bool:
+    """Whether a payload that nothing follows shows by itself that it was not cut."""
+    return payload.strip() == DONE or isinstance(json_or_none(payload), dict | list)
+
+
 def json_or_none(payload: bytes) -> Any:
     try:
         return load_json(payload)
