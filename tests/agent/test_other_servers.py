@@ -165,7 +165,9 @@ async def test_a_silent_task_gets_heartbeats_on_each_kind_of_stream(desk):
     assert b": keep-alive\n\n" not in replay.body
 
 
-async def test_with_the_store_down_turns_pass_through_and_replays_say_why_not(desk, binding):
+async def test_with_the_store_down_turns_pass_through_and_replays_say_why_not(
+    desk, binding, caplog
+):
     with resumable(agent_app(desk), Hub(f"redis://127.0.0.1:{free_port()}")) as url:
         caller = Caller(url, binding)
         first = await caller.send("ask")
@@ -175,6 +177,7 @@ async def test_with_the_store_down_turns_pass_through_and_replays_say_why_not(de
     assert "midstream-location" not in first.response.headers
     assert replay.typed[0].data[0]["reason"] == "STORE_UNAVAILABLE"
     assert replay.status == (200 if caller.jsonrpc else 503)
+    assert "A stream cannot be served: Redis is unavailable" in caplog.text
 
 
 async def test_a_request_over_the_limit_is_served_and_resumable_by_its_location(desk):

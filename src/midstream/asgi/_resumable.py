@@ -13,7 +13,7 @@ from midstream.hub import Hub, Reply
 from midstream.hub._endings import CANCELLED
 from midstream.hub._feed import unknown
 from midstream.hub._ids import is_generated
-from midstream.hub._reply import REFUSABLE, error_json, plain_reply, position, refusal, resume
+from midstream.hub._reply import REFUSABLE, error_reply, plain_reply, position, refusal, resume
 from midstream.hub._session import Session
 from midstream.hub._store import Record
 
@@ -83,7 +83,7 @@ class Resumable:
         stream_id, method = target.stream_id, scope["method"]
         cancels = method == "DELETE" and target.by_location
         if not (method == "GET" or cancels or target.last_event_id):
-            reply = plain_reply(405, error_json("method_not_allowed", "Use GET or DELETE."))
+            reply = error_reply(405, "method_not_allowed", "Use GET or DELETE.")
             reply.headers["Allow"] = "GET, DELETE"
             return reply
         try:

@@ -97,15 +97,25 @@ def stream_reply(body: AsyncGenerator[bytes, None], limits: Limits) -> Reply:
     return Reply(200, headers, body)
 
 
-def refusal(error: MidstreamError, limits: Limits, *, browser: bool) -> Reply:
-    """The response to one of `REFUSABLE`."""
+def error_reply(status: int, type: str, message: str) -> Reply:
+    return plain_reply(status, error_json(type, message))
+
+
+def refusal(
+    error: MidstreamError,
+    limits: Limits,
+    *,
+    browser: bool,
+    form: Callable[[int, str, str], Reply] = error_reply,
+) -> Reply:
+    """The response to one of `REFUSABLE`, in the `form` that the client knows."""
     status, type, message = describe(error)
     if status == 503:
         logger.error("A stream cannot be served: %s", error)
     if status == 503 and browser:
         # EventSource gives up on any other status, but tries again after an empty stream.
         return stream_reply(whole(b""), limits)
-    return plain_reply(status, error_json(type, message))
+    return form(status, type, message)
 
 
 async def whole(body: bytes) -> AsyncGenerator[bytes, None]:

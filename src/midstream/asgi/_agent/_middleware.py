@@ -6,7 +6,7 @@ from collections.abc import Callable
 from midstream.asgi._agent._asking import Agent
 from midstream.asgi._agent._calls import Body, Call, parse_call
 from midstream.asgi._agent._exchange import CallExchange, CallMeta, TurnExchange
-from midstream.asgi._agent._resuming import Resumer, refusal
+from midstream.asgi._agent._resuming import Resumer, refuse_call
 from midstream.asgi._delivery import deliver
 from midstream.asgi._interrupt import Interrupt
 from midstream.asgi._ownership import Owner, credentials
@@ -109,7 +109,7 @@ class ResumableAgent(Resumable):
                     raise unknown(target.stream_id)
                 reply = await resumer.resume(target, record, stored, call)
         except REFUSABLE as error:
-            reply = refusal(error, call, scope, self._host.hub._limits)
+            reply = refuse_call(error, call, scope, self._host.hub._limits)
         await deliver(reply, receive, send, interrupt)
 
     async def _call_app(self, scope: Scope, receive: Receive, send: Send) -> None:

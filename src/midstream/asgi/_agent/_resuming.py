@@ -34,7 +34,7 @@ from midstream.hub._endings import COMPLETED
 from midstream.hub._feed import unknown
 from midstream.hub._ids import generate_id
 from midstream.hub._limits import Limits
-from midstream.hub._reply import END, describe, plain_reply, stream_reply, whole
+from midstream.hub._reply import END, plain_reply, refusal, stream_reply, whole
 from midstream.hub._session import Session
 from midstream.hub._store import Record
 from midstream.sse import parse_event_id
@@ -161,12 +161,10 @@ async def _keep_renewing(session: Session, ticket: str, meta: str) -> None:
             await _renew(session, ticket, meta)
 
 
-def refusal(error: MidstreamError, call: Call, scope: Scope, limits: Limits) -> Reply:
+def refuse_call(error: MidstreamError, call: Call, scope: Scope, limits: Limits) -> Reply:
     """The answer to an A2A call for one of `REFUSABLE`."""
-    status, type, message = describe(error)
-    if status == 503 and is_browser(scope):
-        return stream_reply(whole(b""), limits)
-    return _error_reply(status, type, message, call.envelope, limits)
+    form = partial(_error_reply, envelope=call.envelope, limits=limits)
+    return refusal(error, limits, browser=is_browser(scope), form=form)
 
 
 def _error_reply(status: int, type: str, message: str, envelope: Envelope, limits: Limits) -> Reply:
@@ -181,15 +179,15 @@ def _error_stream(error: bytes, envelope: Envelope, limits: Limits) -> Reply:
     return stream_reply(whole(envelope.error_event(error, None) + END), limits)
 
 
-def _passed_on(refusal: Refusal, envelope: Envelope, limits: Limits) -> Reply:
-    if not refusal.is_explicit:
+def _passed_on(refused: Refusal, envelope: Envelope, limits: Limits) -> Reply:
+    if not refused.is_explicit:
         message = "The agent did not answer GetTask with this task."
         return _error_reply(500, "task_unverified", message, envelope, limits)
-    if refusal.answer.status == 200 and envelope.spelling is Spelling.V03_JSONRPC:
-        return _error_stream(envelope.seal({"error": refusal.error}), envelope, limits)
+    if refused.answer.status == 200 and envelope.spelling is Spelling.V03_JSONRPC:
+        return _error_stream(envelope.seal({"error": refused.error}), envelope, limits)
     headers: dict[str, str] = {}
-    for key, value in refusal.answer.headers:
+    for key, value in refused.answer.headers:
         name, text = key.decode("latin-1"), value.decode("latin-1")
         headers[name] = f"{headers[name]}, {text}" if name in headers else text
     headers["cache-control"] = "no-store"
-    return Reply(refusal.answer.status, headers, whole(refusal.answer.body))
+    return Reply(refused.answer.status, headers, whole(refused.answer.body))
