@@ -1,6 +1,6 @@
 """Read an A2A stream into typed events and a task."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -16,10 +16,9 @@ from midstream.a2a._types import (
     TaskEvent,
 )
 from midstream.a2a._versions import Json, Spelling, is_v03_rest, unwrap, upgrade
-from midstream.errors import MidstreamError
 from midstream.sse._framing import MAX_EVENT_BYTES
 from midstream.sse._payload_reader import PayloadReader
-from midstream.sse._payloads import DONE, error_message, load_json
+from midstream.sse._payloads import DONE, error_message, json_or_none, load_json
 
 _TYPES: dict[str, type[TaskEvent]] = {
     "task": Task,
@@ -29,19 +28,9 @@ _TYPES: dict[str, type[TaskEvent]] = {
 }
 
 
-def parse_json(payload: bytes) -> Any:
-    try:
-        return msgspec.json.decode(payload)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return load_json(payload)
-
-
 def parse_error(message: str, payload: bytes) -> AgentError:
     """An error of either binding, with as much of a code and details as `payload` has."""
-    try:
-        error = parse_json(payload)
-    except MidstreamError:
-        error = None
+    error = json_or_none(payload)
     if not isinstance(error, dict):
         return AgentError(None, message)
     if isinstance(error.get("error"), dict):
@@ -85,7 +74,7 @@ class Reader(PayloadReader[TaskEvent]):
     def _read(self, payload: bytes, events: list[TaskEvent]) -> None:
         if payload == DONE:
             return
-        response = parse_json(payload)
+        response = load_json(payload)
         if not isinstance(response, dict):
             raise ValueError("expected an object")
         if response.get("error") is not None:

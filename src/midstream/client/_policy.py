@@ -8,8 +8,9 @@ import httpx2
 
 from midstream.client import _http
 from midstream.client._backoff import Backoff
-from midstream.client._cursors import END, BrowserCursor, Cursor, Gap, LogCursor
+from midstream.client._cursors import BrowserCursor, Cursor, Gap, LogCursor
 from midstream.client._errors import ResumeFailed
+from midstream.hub._reply import END
 from midstream.sse import resume_from
 
 # The request extension by which `events()` asks for a browser's rules. Its value is `follow`.

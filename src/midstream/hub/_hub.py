@@ -107,7 +107,7 @@ class Hub:
         session = await self._session()
         record = await session.record(stream_id)
         cursor = session.cursor(stream_id, record, 0 if after is None else after + 1, ahead=True)
-        # No limit: the writer's applied, and it may have been higher than this hub's.
+        # The writer has applied its own limit, which may be higher than this hub's.
         decoder = Decoder(max_event_bytes=sys.maxsize)
         try:
             while (frames := await cursor.read()) is not None:

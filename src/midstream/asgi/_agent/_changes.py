@@ -1,5 +1,6 @@
 """Whether a task has changed in a way that its log did not see."""
 
+import sys
 from contextlib import closing
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -38,7 +39,7 @@ async def has_changed(
 
 async def _fold(session: Session, turns: list[Turn]) -> tuple[TaskProgress, bool]:
     """The task by its log, and whether the log still reaches back to the task's beginning."""
-    reader = Reader(max_event_bytes=2**62)  # The writer's limit applied.
+    reader = Reader(max_event_bytes=sys.maxsize)  # The writer has applied its own limit.
     whole = turns[0].base == 0
     for turn in turns:
         record = await record_if_any(session, turn.stream_id)

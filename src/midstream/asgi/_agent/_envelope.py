@@ -5,13 +5,13 @@ import json
 import msgspec
 
 from midstream.a2a._formatting import frame
-from midstream.a2a._reader import parse_error, parse_json
+from midstream.a2a._reader import parse_error
 from midstream.a2a._versions import Json, Spelling, translate, unwrap, wrap
-from midstream.errors import InvalidPayload, MidstreamError
+from midstream.errors import InvalidPayload
 from midstream.sse import encode
 from midstream.sse._encoding import encode_json
 from midstream.sse._fields import Fields, parse_frame
-from midstream.sse._payloads import error_message
+from midstream.sse._payloads import error_message, json_or_none
 
 # By HTTP status: the JSON-RPC code, and the name of the google.rpc code. A stream that is gone is
 # "unsupported operation", as a finished task is, and clients answer both with GetTask.
@@ -26,10 +26,7 @@ _CODES = {
 
 def load_object(payload: bytes) -> Json | None:
     """The JSON object in `payload`, or `None` if it holds anything else."""
-    try:
-        value = parse_json(payload)
-    except MidstreamError:
-        return None
+    value = json_or_none(payload)
     return value if isinstance(value, dict) else None
 
 

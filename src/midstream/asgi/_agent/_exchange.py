@@ -53,7 +53,7 @@ class CallMeta(Meta, kw_only=True):
 
 
 class CallExchange(Exchange):
-    """An ordinary resumable stream, with A2A's endings and errors. A subscription is no more."""
+    """A subscription: an ordinary resumable stream, with A2A's endings and errors."""
 
     def __init__(self, host: Host, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         super().__init__(host, scope, receive, send)
