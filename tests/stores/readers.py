@@ -17,10 +17,13 @@ class Reading:
     async def _read(self, events):
         try:
             async for event in events:
-                self.events.append((event.id, event.data))
+                self._see(event)
         except MidstreamError as error:
             return error
         return None
+
+    def _see(self, event):
+        self.events.append((event.id, event.data))
 
     def __await__(self):
         return asyncio.wait_for(self._task, 30).__await__()

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-from midstream import MidstreamError
+from tests.stores import readers
 from tests.support.waiting import eventually
 
 # With this lease, nothing lapses and only a hint can move a remote reader within a test's time.
@@ -30,21 +30,17 @@ async def send_each(writer, numbers):
         await writer.flush()
 
 
-class Reading:
+class Reading(readers.Reading):
     """Reads a stream of counted events in the background. `seen` is how many came, in order."""
 
     def __init__(self, hub, stream_id, after=None):
         self.stream_id = stream_id
         self.seen = 0 if after is None else after + 1
-        self._task = asyncio.create_task(self._read(hub, after))
+        super().__init__(hub, stream_id, after)
 
-    async def _read(self, hub, after):
-        try:
-            async for event in hub.events(self.stream_id, after):
-                assert (event.id, event.data) == (f"{self.stream_id}:{self.seen}", str(self.seen))
-                self.seen += 1
-        except MidstreamError as error:
-            return error
+    def _see(self, event):
+        assert (event.id, event.data) == (f"{self.stream_id}:{self.seen}", str(self.seen))
+        self.seen += 1
 
     async def reaches(self, count):
         await eventually(lambda: self.seen >= count or self._task.done())
@@ -52,7 +48,7 @@ class Reading:
 
     async def error(self):
         """What ended the reading, or `None` if the stream completed."""
-        return await asyncio.wait_for(self._task, 30)
+        return await self
 
 
 async def go_on(readings):

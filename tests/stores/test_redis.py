@@ -33,12 +33,6 @@ from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
 
-@pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path) as running:
-        yield running
-
-
 def keys(server):
     return sorted(key.decode() for key in server.command("KEYS", "*"))
 

@@ -25,12 +25,6 @@ from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
 
-@pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path) as running:
-        yield running
-
-
 async def live_streams(hub, other, done):
     """Readings of running streams, in their writer's hub and in another."""
     ids = [await hub.start(count_until(done)) for _ in range(5)]

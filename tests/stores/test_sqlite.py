@@ -31,16 +31,6 @@ from tests.support.waiting import eventually, wait_until
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "streams.db"
-
-
-@pytest.fixture
-def url(path):
-    return f"sqlite:///{path}"
-
-
-@pytest.fixture
 async def store(url):
     async with Connections(url) as connections:
         yield await connections.open()

@@ -69,11 +69,6 @@ INSERT INTO changes VALUES (9, 1, 1700000005000000, '["expired"]', '[]');
 """  # noqa: E501
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "streams.db"
-
-
 def hub_at(path, **limits):
     return Hub(f"sqlite:///{path}", **limits)
 

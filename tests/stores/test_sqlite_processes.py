@@ -16,16 +16,6 @@ from tests.stores.hub_process import hub_process, payload
 from tests.stores.readers import begin, stored
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "streams.db"
-
-
-@pytest.fixture
-def url(path):
-    return f"sqlite:///{path}"
-
-
 @pytest.fixture(params=["locked", "full"])
 def outage(request, path):
     """Keeps a process from writing, for the length of an `async with` block."""
