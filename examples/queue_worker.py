@@ -66,4 +66,4 @@ async def main(store_url):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(sys.argv[1] if len(sys.argv) > 1 else "sqlite:///streams.db"))
