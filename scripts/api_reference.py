@@ -90,7 +90,8 @@ def describe_class(cls, node):
     blocks = [code("\n    ".join([head, *fields])), docstring(node, node.name)]
     for name, method in methods.items():
         if not name.startswith("_") and not overrides_library(cls, name):
-            text = f"{code(bind(signature(method), node))}\n\n{docstring(method, f'{node.name}.{name}')}"
+            about = docstring(method, f"{node.name}.{name}")
+            text = f"{code(bind(signature(method), node))}\n\n{about}"
             blocks.append(f"- **`{name}`**\n\n{textwrap.indent(text, '  ')}")
     return blocks
 
@@ -116,6 +117,7 @@ def describe(module, name):
 
 
 def code(text):
+    text = text.replace("'", '"')  # the formatter's quotes, since it checks this page too
     return f"```pyi\n{text}\n```"
 
 
