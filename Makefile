@@ -32,10 +32,11 @@ docs: $(VENV)/.dev
 	$(BIN)/python scripts/api_reference.py
 
 $(VENV)/.product: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --editable '.[all]'
-	touch $@
+	@echo "Installing midstream into $(VENV)"
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@$(BIN)/python -m pip install --quiet --editable '.[all]'
+	@touch $@
 
 $(VENV)/.dev: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --group dev
