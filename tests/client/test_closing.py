@@ -221,6 +221,40 @@ def test_a_cancellation_that_fails_is_logged_and_not_raised(caplog):
     assert "could not be cancelled: ConnectError" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("outcomes", "logged"),
+    [
+        ([httpx2.ReadError("reset"), 502, 204], False),
+        ([503, 503, 503], True),
+        ([httpx2.ReadTimeout("slow")], True),
+        ([403], True),
+        ([404], False),
+    ],
+)
+@pytest.mark.parametrize("asynchronous", [False, True])
+async def test_only_a_quick_failure_to_cancel_is_retried(caplog, outcomes, logged, asynchronous):
+    deletes = []
+
+    def answer(request):
+        if request.method != "DELETE":
+            return resumable(frames(0))
+        deletes.append(request)
+        if isinstance(outcome := outcomes[len(deletes) - 1], Exception):
+            raise outcome
+        return httpx2.Response(outcome)
+
+    transport = httpx2.MockTransport(answer)
+    if asynchronous:
+        async with AsyncClient(transport=transport) as client, client.stream("POST", "http://a"):
+            pass
+    else:
+        with Client(transport=transport) as client, client.stream("POST", "http://a"):
+            pass
+
+    assert len(deletes) == len(outcomes)
+    assert ("could not be cancelled" in caplog.text) == logged
+
+
 FIRST_PROCESS = """
 import json, sys
 from midstream.client import Client

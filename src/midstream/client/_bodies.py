@@ -1,6 +1,5 @@
 """The two drivers of the policy: response bodies that go on over new connections."""
 
-import logging
 import socket
 import sys
 import threading
@@ -16,8 +15,6 @@ from midstream.client._cursors import Gap
 from midstream.client._network import network_errors
 from midstream.client._policy import Resumption
 from midstream.errors import EventTooLarge
-
-logger = logging.getLogger("midstream.client")
 
 # How long a close waits for the line that marks the end, after an event that may be the last.
 LAST_LOOK = 0.2
@@ -70,13 +67,6 @@ def _achunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
     return response.aiter_bytes()
 
 
-def _report(outcome: httpx2.Response | Exception) -> None:
-    if isinstance(outcome, Exception):
-        logger.warning("A closed stream could not be cancelled: %s", type(outcome).__name__)
-    elif not outcome.is_success and outcome.status_code != 404:
-        logger.warning("A closed stream could not be cancelled: status %d", outcome.status_code)
-
-
 class Body(_Body, httpx2.SyncByteStream):
     def __init__(self, client: httpx2.Client, first: httpx2.Response, policy: Resumption) -> None:
         super().__init__(first, policy)
@@ -127,12 +117,13 @@ class Body(_Body, httpx2.SyncByteStream):
                 self._look_for_end(connection)
         finally:
             self._release()
-        if self._policy.cancels:
+        while self._policy.cancels:
             attempt = self._policy.cancellation(self._client.cookies)
+            send, note = httpx2.Client.send, self._policy.cancellation_answered
             try:
-                _report(httpx2.Client.send(self._client, attempt.request, **attempt.options))
+                note(send(self._client, attempt.request, **attempt.options))
             except Exception as error:
-                _report(error)
+                note(error)
 
     def _reconnect(self) -> httpx2.Response:
         self._check_open()
@@ -223,13 +214,13 @@ class AsyncBody(_Body, httpx2.AsyncByteStream):
                     await self._look_for_end()
             finally:
                 await self._release()
-            if self._policy.cancels:
+            while self._policy.cancels:
                 attempt = self._policy.cancellation(self._client.cookies)
-                send = httpx2.AsyncClient.send
+                send, note = httpx2.AsyncClient.send, self._policy.cancellation_answered
                 try:
-                    _report(await send(self._client, attempt.request, **attempt.options))
+                    note(await send(self._client, attempt.request, **attempt.options))
                 except Exception as error:
-                    _report(error)
+                    note(error)
 
     async def _reconnect(self) -> httpx2.Response:
         self._check_open()

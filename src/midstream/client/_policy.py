@@ -1,5 +1,6 @@
 """Every decision about a cut stream, for both clients. Nothing here does I/O."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from midstream.client._errors import ResumeFailed
 from midstream.hub._reply import END
 from midstream.sse import resume_from
 
+logger = logging.getLogger("midstream.client")
+
 # The request extension by which `events()` asks for a browser's rules. Its value is `follow`.
 EVENTS = "midstream.events"
 
@@ -20,6 +23,7 @@ MISSED_HEARTBEATS = 3
 # The least time that an attempt gets, however little patience is left.
 SHORTEST_ATTEMPT = 1.0
 CANCEL_TIMEOUT = 3.0
+CANCEL_TRIES = 3
 
 _PASSING_STATUSES = frozenset({408, 425, 429})
 _PHASES = ("connect", "read", "write", "pool")
@@ -84,6 +88,7 @@ class Resumption:
         self._answer: httpx2.Response | None = None
         self._excerpt = b""
         self._reauthenticating = False
+        self._cancel_tries = CANCEL_TRIES
 
         self._timeouts: dict[str, float | None] = dict(self._first.extensions.get("timeout", {}))
         self._silence = self._timeouts.get("read") or _http.LONGEST_WAIT
@@ -176,6 +181,7 @@ class Resumption:
         """Whether a close, with what has been fed so far, must cancel the stream."""
         return (
             self._settings.cancel_on_close
+            and self._cancel_tries > 0
             and self.ending is None
             and isinstance(self._cursor, LogCursor)
             and self._location is not None
@@ -186,6 +192,19 @@ class Resumption:
 
     def cancellation(self, cookies: httpx2.Cookies) -> Attempt:
         return self._attempt("DELETE", cookies, CANCEL_TIMEOUT)
+
+    def cancellation_answered(self, outcome: httpx2.Response | Exception) -> None:
+        """A quick failure is tried again at once: a new connection may reach another worker."""
+        if isinstance(outcome, Exception):
+            problem = type(outcome).__name__
+            passing = isinstance(outcome, httpx2.NetworkError | httpx2.RemoteProtocolError)
+        else:
+            cancelled = outcome.is_success or outcome.status_code == 404
+            problem = "" if cancelled else f"status {outcome.status_code}"
+            passing = outcome.is_server_error
+        self._cancel_tries = self._cancel_tries - 1 if passing else 0
+        if problem and not self._cancel_tries:
+            logger.warning("A closed stream could not be cancelled: %s", problem)
 
     def _attempt(self, method: str, cookies: httpx2.Cookies, limit: float) -> Attempt:
         timeout = {phase: min(self._timeouts.get(phase) or limit, limit) for phase in _PHASES}
