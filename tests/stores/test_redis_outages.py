@@ -240,7 +240,9 @@ async def test_real_eviction_never_shows_as_wrong_data(tmp_path):
     ) as server:
         async with Hub(server.url) as hub:
             ids = []
-            for _ in range(30):
+            for index in range(30):
+                if index == 29:  # so that one stream is whole, whatever Redis chose to evict
+                    server.command("CONFIG", "SET", "maxmemory", "0")
                 with suppress(StreamEnded):
                     async with hub.writer() as writer:
                         ids.append(writer.stream_id)
