@@ -12,30 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.nginx import running_nginx
 from tests.support.servers import free_port, running
 
 ROOT = Path(__file__).resolve().parents[2]
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 NCHAN = Path("/usr/lib/nginx/modules/ngx_nchan_module.so")
-NCHAN_CONFIG = """
-load_module {module};
-daemon off;
-master_process off;
-pid nginx.pid;
-events {{ worker_connections {connections}; }}
-http {{
-    access_log off;
-    client_body_temp_path body;
-    proxy_temp_path proxy;
-    fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi;
-    scgi_temp_path scgi;
-    server {{
-        listen 127.0.0.1:{port};
-        location ~ ^/publish/(.+)$ {{ nchan_publisher; nchan_channel_id $1; }}
-        location ~ ^/streams/(.+)$ {{ nchan_subscriber eventsource; nchan_channel_id $1; }}
-    }}
-}}
+NCHAN_LOCATIONS = """
+location ~ ^/publish/(.+)$ { nchan_publisher; nchan_channel_id $1; }
+location ~ ^/streams/(.+)$ { nchan_subscriber eventsource; nchan_channel_id $1; }
 """
 
 
@@ -81,12 +66,10 @@ def app(name: str, *arguments: str, redis_pid: int | None = None) -> Iterator[Se
 
 @contextmanager
 def nchan() -> Iterator[Server]:
-    port = free_port()
-    with tempfile.TemporaryDirectory() as directory:
-        config = Path(directory, "nginx.conf")
-        config.write_text(
-            NCHAN_CONFIG.format(module=NCHAN, connections=most_connections(), port=port)
-        )
-        with running([NGINX, "-p", directory, "-c", config, "-e", "stderr"], port) as process:
-            yield Server("nchan", port, (process.pid,))
-            process.kill()  # an orderly exit sometimes aborts, with a complaint about its heap
+    settings = {"main": f"load_module {NCHAN};", "connections": most_connections()}
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        running_nginx(directory, NCHAN_LOCATIONS, **settings) as (port, process),
+    ):
+        yield Server("nchan", port, (process.pid,))
+        process.kill()  # an orderly exit sometimes aborts, with a complaint about its heap

@@ -6,43 +6,25 @@ import pytest
 
 from tests.server.scripted import Asking
 from tests.server.streams import outcome
-from tests.support.environment import program
-from tests.support.servers import free_port, running
+from tests.support.nginx import running_nginx
 
-CONFIG = """
-daemon off;
-master_process off;
-pid nginx.pid;
-events {{}}
-http {{
-    access_log off;
-    client_body_temp_path body;
-    proxy_temp_path proxy;
-    fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi;
-    scgi_temp_path scgi;
-    server {{
-        listen 127.0.0.1:{port};
-        proxy_read_timeout 2s;
-        location /default/ {{
-            proxy_pass {relay}/;
-        }}
-        location /documented/ {{
-            proxy_pass {relay}/;
-            proxy_http_version 1.1;
-            proxy_set_header Connection "";
-            proxy_set_header Host $http_host;
-        }}
-    }}
+SERVER = """
+proxy_read_timeout 2s;
+location /default/ {{
+    proxy_pass {relay}/;
+}}
+location /documented/ {{
+    proxy_pass {relay}/;
+    proxy_http_version 1.1;
+    proxy_set_header Connection "";
+    proxy_set_header Host $http_host;
 }}
 """
 
 
 @pytest.fixture
 def nginx(relay, tmp_path):
-    port = free_port()
-    (tmp_path / "nginx.conf").write_text(CONFIG.format(port=port, relay=relay.url))
-    with running([program("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"], port):
+    with running_nginx(tmp_path, SERVER.format(relay=relay.url)) as (port, _):
         yield SimpleNamespace(port=port)
 
 
