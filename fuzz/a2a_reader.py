@@ -12,7 +12,7 @@ import atheris
 with atheris.instrument_imports(include=["midstream"]):
     from midstream import MidstreamError
     from midstream.a2a import Reader
-    from midstream.a2a._versions import Spelling, translate, unwrap
+    from midstream.a2a.versions import Spelling, translate, unwrap
 
 KEYS = [
     *("result", "error", "code", "task", "message", "statusUpdate", "artifactUpdate", "kind", "id"),

@@ -12,7 +12,7 @@ import atheris
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 with atheris.instrument_imports(include=["midstream"]):
-    from midstream.sse._fields import frame_payload, parse_frame
+    from midstream.sse.fields import frame_payload, parse_frame
     from tests.sse.model import actual, cut_at, expected, frames_of
 
 WORDS = [

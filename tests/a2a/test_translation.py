@@ -5,7 +5,7 @@ from a2a.compat.v0_3 import a2a_v0_3_pb2, types
 from a2a.types import StreamResponse
 from google.protobuf.json_format import ParseDict
 
-from midstream.a2a._versions import Spelling, translate, unwrap
+from midstream.a2a.versions import Spelling, translate, unwrap
 from tests.a2a.streams import EVERY_EVENT, chunk, spelled
 
 SPELLINGS = {

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from midstream.hub import Hub
-from midstream.hub._stores.memory import MemoryStore
+from midstream.stores.memory import MemoryStore
 from tests.hub.support import body_of, write
 
 

@@ -181,13 +181,13 @@ async def test_background_work_goes_on_after_an_unexpected_error(shared_store_ur
         return (await writing.status("s")).readers == 1
 
     async def refuse_once(*args):
-        del store.put_notes
+        del store.put_tallies
         raise InvalidStore("the password has changed")
 
     writing, hub = Hub(shared_store_url, lease=2), Hub(shared_store_url, lease=2)
     async with writing, hub, writing.writer("s") as writer:
         store = (await hub._session()).store
-        store.put_notes = refuse_once
+        store.put_tallies = refuse_once
         await writer.send("a")
         events = hub.events("s")
         await anext(events)

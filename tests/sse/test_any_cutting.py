@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from midstream import EventTooLarge
 from midstream.sse import Decoder, FrameDecoder, split_frames
-from midstream.sse._fields import frame_payload, parse_frame
-from midstream.sse._framing import Framer
+from midstream.sse.fields import frame_payload, parse_frame
+from midstream.sse.framing import Framer
 from tests.sse.model import actual, cut_at, cut_every, expected, feed, frames_of
 from tests.sse.streams import VALID_VALUES, cut_streams, streams, valid_frames
 

@@ -2,8 +2,8 @@ import pytest
 
 from midstream import EventTooLarge, InvalidUtf8
 from midstream.sse import Decoder, Event, FrameDecoder, adecode, decode
-from midstream.sse._fields import Fields, parse_frame
-from midstream.sse._framing import Framer
+from midstream.sse.fields import Fields, parse_frame
+from midstream.sse.framing import Framer
 from tests.sse.model import cut_every
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from midstream import InvalidField, InvalidPayload, InvalidUtf8, MidstreamError
 from midstream.sse import Event, decode, decode_event, encode, encode_event, event_id, keep_alive
-from midstream.sse._encoding import encode_json
+from midstream.sse.encoding import encode_json
 from tests.sse.model import Outcome, expected, frames_of
 
 AWKWARD = ["\n", "\r", "\r\n", "\0", " ", ":", "data: ", "id: 1", "\x85", "\u2028", "\ufeff", "é"]

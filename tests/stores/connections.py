@@ -3,9 +3,9 @@
 import sqlite3
 from contextlib import AsyncExitStack, closing, contextmanager
 
-from midstream.hub._limits import MIB, Limits
-from midstream.hub._store import Segment, Write
-from midstream.hub._stores import store_factory
+from midstream.stores import store_factory
+from midstream.stores.contract import Creation, Segment, Write
+from midstream.stores.limits import MIB, Limits
 
 TOKEN = "writer"
 LIMITS = {
@@ -67,7 +67,7 @@ def forcing(stream_id, ending, seq=0, token=TOKEN):
 
 async def fill(store, stream_id, segments=(), ending=None):
     """Creates a stream with these segments, each in a commit of its own."""
-    await store.create(stream_id, TOKEN, "", False)
+    await store.create(Creation(stream_id, TOKEN))
     seq = 0
     for added in segments:
         assert await store.write([appending(stream_id, added)]) == {}

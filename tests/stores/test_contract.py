@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from midstream.hub._endings import CANCELLED, COMPLETED, SOURCE_FAILED, WRITER_LOST
-from midstream.hub._limits import KIB, MIB
-from midstream.hub._store import Ending, Record, Segment, State, Write
+from midstream.stores.contract import Ending, Record, Segment, State, Write
+from midstream.stores.limits import KIB, MIB
 from tests.stores.connections import (
     TOKEN,
     Connections,
@@ -95,12 +95,12 @@ class TestCreating:
             await store.create(stream_id, "007", f"{ODD_TEXT}\n\0{number}", False)
         writes = [appending(id_, segment(0, n + 1), ending, "007") for n, id_ in enumerate(ids)]
         assert await store.write(writes) == {}
-        await store.put_notes(ODD_TEXT, {stream_id: stream_id for stream_id in ids})
+        await store.put_tallies(ODD_TEXT, {stream_id: stream_id for stream_id in ids})
         for number, stream_id in enumerate(ids):
             record = await record_of(store, stream_id)
             assert (record.token, record.meta) == ("007", f"{ODD_TEXT}\n\0{number}")
             assert (record.next, record.ending) == (number + 1, ending)
-        assert [note.text for (note,) in await store.notes(ids)] == ids
+        assert [note.text for (note,) in await store.tallies(ids)] == ids
         assert sorted(await store.newest(100)) == sorted(ids)
 
     async def test_the_newest_streams_are_listed_first(self, store):
@@ -232,7 +232,7 @@ class TestReading:
 
     async def test_nothing_may_be_asked_for(self, store):
         assert await store.read([], KIB) == []
-        assert await store.notes([]) == []
+        assert await store.tallies([]) == []
 
     @pytest.mark.parametrize("max_stream_bytes", [100 * KIB, 1500 * KIB, 256 * MIB])
     async def test_long_interleaved_logs_match_a_model(self, store_url, max_stream_bytes):
@@ -280,7 +280,7 @@ class TestRemoving:
     async def test_a_deleted_stream_leaves_nothing_to_its_successor(self, store):
         await fill(store, "s", [segment(0, 2), segment(2)])
         await fill(store, "other", [segment(0)])
-        await store.put_notes("me", {"s": "text"})
+        await store.put_tallies("me", {"s": "text"})
         assert await segments_of(store, "s")
         for _ in range(2):
             await store.delete("s")
@@ -289,20 +289,20 @@ class TestRemoving:
         await fill(store, "s", [segment(0, 5)])
         await store.sweep()
         assert await segments_of(store, "s") == [segment(0, 5)]
-        assert await store.notes(["s"]) == [[]]
+        assert await store.tallies(["s"]) == [[]]
         assert await segments_of(store, "other") == [segment(0)]
 
     async def test_an_ended_stream_expires_and_frees_its_id(self, connect, store_url):
         store = await connect(store_url, retention=0.3)
         await fill(store, "running", [segment(0)])
         await fill(store, "s", [segment(0, 2)])
-        await store.put_notes("me", {"s": "text"})
+        await store.put_tallies("me", {"s": "text"})
         before_the_end = time.monotonic()
         await store.write([forcing("s", CANCELLED)])
         await eventually(lambda: is_absent(store, "s"))
         assert time.monotonic() - before_the_end >= 0.29
         assert await store.newest(5) == ["running"]
-        assert await store.notes(["s"]) == [[]]
+        assert await store.tallies(["s"]) == [[]]
         record = await store.create("s", "other", "", True)
         assert record == Record("other", "", record.created_at, 0, 0)
         await store.sweep()
@@ -383,9 +383,9 @@ class TestNotes:
         one, two = await connections.open(), await connections.open()
         await fill(one, "s")
         await fill(one, "ended", ending=COMPLETED)
-        await one.put_notes("one", {"s": "old", "ended": '{"a": 1}', "absent": "lost"})
+        await one.put_tallies("one", {"s": "old", "ended": '{"a": 1}', "absent": "lost"})
         await two.put_notes("two", {"s": "second"})
-        await one.put_notes("one", {"s": "first"})
+        await one.put_tallies("one", {"s": "first"})
         assert await is_absent(one, "absent")
         await fill(one, "absent")
         notes = await two.notes(["s", "absent", "ended", "never"])
@@ -394,12 +394,12 @@ class TestNotes:
 
     async def test_a_note_ages_until_it_is_replaced(self, store):
         await fill(store, "s")
-        await store.put_notes("me", {"s": "text"})
+        await store.put_tallies("me", {"s": "text"})
         await asyncio.sleep(0.1)
-        [[old]] = await store.notes(["s"])
+        [[old]] = await store.tallies(["s"])
         before = time.monotonic()
-        await store.put_notes("me", {"s": "text"})
-        [[new]] = await store.notes(["s"])
+        await store.put_tallies("me", {"s": "text"})
+        [[new]] = await store.tallies(["s"])
         assert 0.09 <= old.age < 30
         assert 0 <= new.age <= time.monotonic() - before + 0.01
 

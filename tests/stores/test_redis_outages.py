@@ -207,7 +207,7 @@ async def test_retries_pile_nothing_up_for_the_garbage_collector(server):
 async def test_a_blocked_loop_is_not_taken_for_a_silent_redis(server, monkeypatch):
     async with Hub(server.url) as hub:
         stream_id = await round_trip(hub)
-        monkeypatch.setattr("midstream.hub._stores.redis._link.TIMEOUT", 1.0)
+        monkeypatch.setattr("midstream.stores.redis._link.TIMEOUT", 1.0)
         with server.paused():
             asking = asyncio.create_task(hub.status(stream_id))
             await asyncio.sleep(0.02)

@@ -10,11 +10,11 @@ import pytest
 from midstream.errors import StoreFull, StoreUnavailable
 from midstream.hub import Hub
 from midstream.hub._endings import COMPLETED, WRITER_LOST
-from midstream.hub._limits import KIB, MIB
-from midstream.hub._store import Write
-from midstream.hub._stores.sqlite import _connections, _sweep, _worker
-from midstream.hub._stores.sqlite._file import scalar
-from midstream.hub._stores.sqlite._transaction import Transaction
+from midstream.stores.contract import Write
+from midstream.stores.limits import KIB, MIB
+from midstream.stores.sqlite import _connections, _sweep, _worker
+from midstream.stores.sqlite._file import scalar
+from midstream.stores.sqlite._transaction import Transaction
 from tests.stores.connections import (
     TOKEN,
     Connections,
@@ -52,7 +52,7 @@ async def test_calls_that_wait_together_share_a_commit(store, path):
     statements = await statements_of(store._writer)
     with locked(path):
         calls = [store.create(f"new{number}", TOKEN, "", False) for number in range(50)]
-        calls += [store.put_notes("me", {"s": "text"}), store.write([appending("s", segment(0))])]
+        calls += [store.put_tallies("me", {"s": "text"}), store.write([appending("s", segment(0))])]
         done = asyncio.gather(*calls)
         await asyncio.sleep(0)
     await done
@@ -91,7 +91,7 @@ async def test_a_disk_that_stops_answering_does_not_hang_the_caller(store, monke
     with monkeypatch.context() as patch:
         patch.setattr(_worker, "_CALL_WAIT", 0.1)
         patch.setattr(Transaction, "put_notes", lambda *_: answering.wait(20))
-        for call in (store.put_notes("me", {}), store.write([appending("s", segment(0))])):
+        for call in (store.put_tallies("me", {}), store.write([appending("s", segment(0))])):
             with pytest.raises(StoreUnavailable, match="did not answer"):
                 await call
     answering.set()

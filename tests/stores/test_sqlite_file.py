@@ -11,8 +11,8 @@ import pytest
 
 from midstream.errors import InvalidStore, StoreUnavailable, StreamFailed, UnknownStream
 from midstream.hub import Hub
-from midstream.hub._stores.sqlite import _file
 from midstream.sse import Event
+from midstream.stores.sqlite import _file
 
 # What the first release wrote. Every later one must open it: never edit this.
 FORMAT_1 = """

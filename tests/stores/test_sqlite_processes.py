@@ -10,7 +10,7 @@ import pytest
 
 from midstream.errors import StoreUnavailable, StreamFailed
 from midstream.hub import Hub
-from midstream.hub._limits import KIB, MIB
+from midstream.stores.limits import KIB, MIB
 from tests.stores.connections import blocks_writes, locked
 from tests.stores.hub_process import hub_process, payload
 from tests.stores.readers import begin, stored

@@ -26,13 +26,13 @@ class Faults:
 
     def lose_tail(self, stream_id, keep):
         """Set a memory store back to a stream's first `keep` segments."""
-        log = self._store._logs.streams[stream_id]
+        log = self._store._contents.streams[stream_id]
         del log.segments[keep:]
         log.next = log.segments[-1].end
 
     def _wrap(self, store):
         self._store = store
-        for name in ("create", "write", "read", "delete", "put_notes", "notes", "newest"):
+        for name in ("create", "write", "read", "delete", "put_tallies", "tallies", "find"):
             setattr(store, name, self._faulty(getattr(store, name), name in ("create", "write")))
         return store
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from midstream.a2a._types import (
+from midstream.a2a.types import (
     AgentError,
     Artifact,
     ArtifactUpdate,

@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from midstream.a2a._ending import EndWatch
 from midstream.a2a._progress import TaskProgress
-from midstream.a2a._types import (
+from midstream.a2a.ending import EndWatch
+from midstream.a2a.types import (
     AgentError,
     ArtifactUpdate,
     Message,
@@ -15,10 +15,10 @@ from midstream.a2a._types import (
     Task,
     TaskEvent,
 )
-from midstream.a2a._versions import Json, Spelling, is_v03_rest, unwrap, upgrade
-from midstream.sse._framing import MAX_EVENT_BYTES
-from midstream.sse._payload_reader import PayloadReader
-from midstream.sse._payloads import DONE, error_message, json_or_none, load_json
+from midstream.a2a.versions import Json, Spelling, is_v03_rest, unwrap, upgrade
+from midstream.sse.framing import MAX_EVENT_BYTES
+from midstream.sse.payload_reader import PayloadReader
+from midstream.sse.payloads import DONE, error_message, json_or_none, load_json
 
 _TYPES: dict[str, type[TaskEvent]] = {
     "task": Task,

@@ -2,10 +2,10 @@
 
 from midstream.errors import EventTooLarge
 from midstream.hub._appender import Appender
-from midstream.hub._store import Ending, State
-from midstream.sse._fields import parse_frame
-from midstream.sse._framing import LF, Framer
-from midstream.sse._payloads import error_message
+from midstream.sse.fields import parse_frame
+from midstream.sse.framing import LF, Framer
+from midstream.sse.payloads import error_message
+from midstream.stores.contract import Ending, State
 
 _KEPT_FIELDS = {b"data", b"event", b"retry"}
 _LONGEST_MESSAGE = 4096

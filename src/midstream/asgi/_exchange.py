@@ -24,9 +24,9 @@ from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.hub import Reply
 from midstream.hub._appender import Appender
 from midstream.hub._endings import ABANDONED, SHUT_DOWN
-from midstream.hub._ids import generate_id
 from midstream.hub._reply import feed_reply
 from midstream.hub._session import Session
+from midstream.sse.wire import generate_id
 
 logger = logging.getLogger("midstream.asgi")
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from midstream.asgi._types import Message, Send
-from midstream.hub._limits import CHUNK_BYTES
+from midstream.stores.limits import CHUNK_BYTES
 
 
 async def send_as_body(message: Message, send: Send) -> None:

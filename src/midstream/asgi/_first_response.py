@@ -7,7 +7,7 @@ from midstream.asgi._delivery import finish, send_body
 from midstream.asgi._interrupt import Interrupt
 from midstream.asgi._types import Message, Send
 from midstream.hub import Reply
-from midstream.hub._reply import END
+from midstream.sse.wire import END
 
 # The headers wait this long for the first event, which shows whether the app sets its own ids.
 _HEADER_WAIT = 0.2

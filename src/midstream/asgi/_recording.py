@@ -10,8 +10,8 @@ from midstream.asgi._types import Headers, Message
 from midstream.errors import EventTooLarge
 from midstream.hub._appender import Appender
 from midstream.hub._endings import COMPLETED, SHUT_DOWN, SOURCE_FAILED, failure
-from midstream.hub._ids import label
 from midstream.hub._writer import came_from_outside
+from midstream.sse.wire import label
 
 logger = logging.getLogger("midstream.asgi")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from urllib.parse import quote_from_bytes
 
 from midstream.asgi._types import Scope
-from midstream.hub._ids import redact
 from midstream.sse import resume_from
+from midstream.sse.wire import redact
 
 # Looser than what the hub generates, so that a damaged id gets a 404 and does not rerun the route.
 _LOOKS_GENERATED = re.compile(r"ms_[\w-]{16,}", re.ASCII)

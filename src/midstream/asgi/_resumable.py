@@ -12,10 +12,10 @@ from midstream.asgi._types import App, Message, Receive, Scope, Send
 from midstream.hub import Hub, Reply
 from midstream.hub._endings import CANCELLED
 from midstream.hub._feed import unknown
-from midstream.hub._ids import is_generated
 from midstream.hub._reply import REFUSABLE, error_reply, plain_reply, position, refusal, resume
 from midstream.hub._session import Session
-from midstream.hub._store import Record
+from midstream.sse.wire import is_generated
+from midstream.stores.contract import Record
 
 
 class Resumable:

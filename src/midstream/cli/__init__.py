@@ -2,8 +2,8 @@
 
 import sys
 
-from midstream._extras import needs_extra
 from midstream.errors import MissingExtra
+from midstream.extras import needs_extra
 
 __all__ = ["main"]
 

@@ -10,7 +10,7 @@ from midstream import a2a, llm
 from midstream.cli._screen import Kind, Screen
 from midstream.errors import MidstreamError, StreamFailed
 from midstream.llm._events import CONTENT_EVENTS
-from midstream.sse._payload_reader import PayloadReader
+from midstream.sse.payload_reader import PayloadReader
 
 EventT = TypeVar("EventT")
 

@@ -7,7 +7,7 @@ import msgspec
 from midstream.cli._screen import Screen
 from midstream.errors import MidstreamError, StreamFailed, StreamTruncated
 from midstream.sse import Decoder, Event
-from midstream.sse._payloads import error_message, is_whole
+from midstream.sse.payloads import error_message, is_whole
 
 
 class _Line(msgspec.Struct, gc=False):

@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 from typing import Any, Literal
 
-from midstream.a2a._detection import Detector
+from midstream.a2a.detection import Detector
 from midstream.cli._answers import AgentAnswer, Answer, ModelAnswer
 from midstream.cli._listing import Listing
 from midstream.cli._screen import Screen

@@ -9,8 +9,8 @@ from urllib.parse import quote
 import click
 from click.core import ParameterSource
 
-from midstream._extras import needs_extra
 from midstream.cli._values import HOST, ORIGIN, POSITIVE, SECONDS_OR_ZERO, SIZE, TOKEN
+from midstream.extras import needs_extra
 from midstream.server._settings import CannotServe, Settings, default_store
 
 _SOURCES = ("upstream", "replay", "sample")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from midstream._extras import needs_extra
 from midstream.errors import MidstreamError
+from midstream.extras import needs_extra
 
 if TYPE_CHECKING:
     from midstream.client import Reconnect

@@ -1,6 +1,6 @@
 """Drop-in httpx2 clients that resume cut streams."""
 
-from midstream._extras import needs_extra
+from midstream.extras import needs_extra
 
 with needs_extra("client"):
     from midstream.client._clients import AsyncClient, Client

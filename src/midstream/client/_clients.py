@@ -14,7 +14,7 @@ from midstream.client._logs import hide_stream_ids
 from midstream.client._network import network_errors
 from midstream.client._policy import EVENTS, Reconnect, Resumption, Settings
 from midstream.sse import Decoder
-from midstream.sse._framing import MAX_EVENT_BYTES
+from midstream.sse.framing import MAX_EVENT_BYTES
 
 RESUME_FOR = 120.0
 

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from midstream.client._endings import is_last_frame
 from midstream.client._http import LONGEST_WAIT
 from midstream.errors import EventTooLarge
-from midstream.hub._reply import END
 from midstream.sse import resume_from
-from midstream.sse._fields import parse_frame
-from midstream.sse._framing import Framer
+from midstream.sse.fields import parse_frame
+from midstream.sse.framing import Framer
+from midstream.sse.wire import END
 
 # Keeps a server that sends no `retry` and has nothing new from being asked in a tight loop.
 DEFAULT_RETRY = 1.0

@@ -2,8 +2,8 @@
 
 from midstream import a2a, llm
 from midstream.errors import MidstreamError, StreamFailed
-from midstream.sse._fields import frame_payload, parse_frame
-from midstream.sse._payloads import DONE, json_or_none
+from midstream.sse.fields import frame_payload, parse_frame
+from midstream.sse.payloads import DONE, json_or_none
 
 
 def is_last_frame(frame: bytes) -> bool:

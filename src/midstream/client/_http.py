@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx2
 
-from midstream.sse._payloads import error_message, quote
+from midstream.sse.payloads import error_message, quote
 
 DEFAULT_HEARTBEAT = 15.0
 # Longer waits overflow the system's timers, and nobody means them.

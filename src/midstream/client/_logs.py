@@ -4,7 +4,7 @@ import logging
 
 import httpx2
 
-from midstream.hub._ids import redact
+from midstream.sse.wire import redact
 
 
 def hide_stream_ids() -> None:

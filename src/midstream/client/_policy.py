@@ -11,8 +11,8 @@ from midstream.client import _http
 from midstream.client._backoff import Backoff
 from midstream.client._cursors import BrowserCursor, Cursor, Gap, LogCursor
 from midstream.client._errors import ResumeFailed
-from midstream.hub._reply import END
 from midstream.sse import resume_from
+from midstream.sse.wire import END
 
 logger = logging.getLogger("midstream.client")
 

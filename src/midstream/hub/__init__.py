@@ -5,7 +5,7 @@ from midstream.hub._observer import Observer
 from midstream.hub._presence import Resume
 from midstream.hub._reply import Reply
 from midstream.hub._status import Status
-from midstream.hub._store import State
 from midstream.hub._writer import Writer
+from midstream.stores.contract import State
 
 __all__ = ["Hub", "Observer", "Reply", "Resume", "State", "Status", "Writer"]

@@ -8,10 +8,10 @@ from time import monotonic, time
 from midstream.errors import EventTooLarge, StreamEnded
 from midstream.hub._endings import STORE_LOST, TAIL_LOST, WRITER_LOST
 from midstream.hub._feed import Feed
-from midstream.hub._ids import label
-from midstream.hub._limits import CHUNK_BYTES, Limits
 from midstream.hub._observer import Observer
-from midstream.hub._store import Ending, Page, Record, Segment, Write
+from midstream.sse.wire import label
+from midstream.stores.contract import Ending, Page, Record, Segment, Write
+from midstream.stores.limits import CHUNK_BYTES, Limits
 
 logger = logging.getLogger("midstream.hub")
 

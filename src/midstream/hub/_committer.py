@@ -7,9 +7,9 @@ from time import monotonic
 
 from midstream.errors import StoreUnavailable
 from midstream.hub._appender import Appender
-from midstream.hub._limits import MIB, RETRY_DELAY
 from midstream.hub._observer import Observer
-from midstream.hub._store import PartlyUnavailable, Store, Write
+from midstream.stores.contract import PartlyUnavailable, Store, Write
+from midstream.stores.limits import MIB, RETRY_DELAY
 
 logger = logging.getLogger("midstream.hub")
 

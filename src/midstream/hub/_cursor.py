@@ -13,10 +13,10 @@ from midstream.errors import (
 )
 from midstream.hub._endings import TAIL_LOST
 from midstream.hub._feed import Feed, unknown
-from midstream.hub._ids import label
-from midstream.hub._limits import CHUNK_BYTES, RETRY_DELAY
 from midstream.hub._log import Log
-from midstream.hub._store import Ending, Page, Record, Segment, State
+from midstream.sse.wire import label
+from midstream.stores.contract import Ending, Page, Record, Segment, State
+from midstream.stores.limits import CHUNK_BYTES, RETRY_DELAY
 
 
 class Failure(Exception):

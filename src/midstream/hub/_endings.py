@@ -1,6 +1,6 @@
 """The ways a stream ends, in the words that its readers get."""
 
-from midstream.hub._store import Ending, State
+from midstream.stores.contract import Ending, State
 
 COMPLETED = Ending(State.COMPLETED)
 CANCELLED = Ending(State.CANCELLED, "stream_cancelled", "The stream was cancelled.")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from midstream.errors import MidstreamError, UnknownStream
-from midstream.hub._ids import label
-from midstream.hub._limits import CHUNK_BYTES
-from midstream.hub._store import Ending, Page, Record, Segment
+from midstream.sse.wire import label
+from midstream.stores.contract import Ending, Page, Record, Segment
+from midstream.stores.limits import CHUNK_BYTES
 
 # A reader that is further behind than this goes to the store, and costs the others nothing.
 _RECENT_BYTES = 2 * CHUNK_BYTES

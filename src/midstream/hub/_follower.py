@@ -7,9 +7,9 @@ from time import monotonic
 
 from midstream.errors import StoreUnavailable
 from midstream.hub._feed import Feed, unknown
-from midstream.hub._limits import CHUNK_BYTES, RETRY_DELAY, Limits
 from midstream.hub._log import Log
-from midstream.hub._store import Page, PartlyUnavailable, Record, Store
+from midstream.stores.contract import Page, PartlyUnavailable, Record, Store
+from midstream.stores.limits import CHUNK_BYTES, RETRY_DELAY, Limits
 
 logger = logging.getLogger("midstream.hub")
 

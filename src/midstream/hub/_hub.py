@@ -9,15 +9,16 @@ from typing import Self
 from midstream.errors import InvalidUtf8, StreamFailed
 from midstream.hub._cursor import Failure
 from midstream.hub._endings import CANCELLED
-from midstream.hub._limits import MIB, Limits
 from midstream.hub._observer import Observer, guarded
 from midstream.hub._reply import REFUSABLE, Reply, position, refusal, resume
 from midstream.hub._session import Session
 from midstream.hub._status import Status, status_of
-from midstream.hub._stores import store_factory
 from midstream.hub._writer import Writer, consume, writing
 from midstream.sse import Decoder, Event
-from midstream.sse._framing import MAX_EVENT_BYTES
+from midstream.sse.framing import MAX_EVENT_BYTES
+from midstream.stores import store_factory
+from midstream.stores.contract import Search
+from midstream.stores.limits import MIB, Limits
 
 
 class Hub:
@@ -155,7 +156,7 @@ class Hub:
     async def streams(self, limit: int = 100) -> list[Status]:
         """The status of the newest streams in the store, newest first."""
         session = await self._session()
-        ids = await session.store.newest(limit)
+        ids = [stream_id for _, stream_id in await session.store.find(Search(limit))]
         pages = await session.log.read([(stream_id, 0) for stream_id in ids], 0)
         audiences = await session.presence.audiences(ids)
         return [

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from midstream.errors import StoreUnavailable
 from midstream.hub._endings import TAIL_LOST, WRITER_LOST
-from midstream.hub._ids import label
 from midstream.hub._observer import Observer
-from midstream.hub._store import Page, Record, Store, Write
+from midstream.sse.wire import label
+from midstream.stores.contract import Page, Record, Store, Write
 
 logger = logging.getLogger("midstream.hub")
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from midstream.hub._store import State
+from midstream.stores.contract import State
 
 logger = logging.getLogger("midstream.hub")
 

@@ -10,8 +10,8 @@ from time import time
 import msgspec
 
 from midstream.errors import StoreUnavailable
-from midstream.hub._limits import Limits
-from midstream.hub._store import Store
+from midstream.stores.contract import Store
+from midstream.stores.limits import Limits
 
 _ANNOUNCE_DELAY = 0.1  # gathers the comings and goings of a busy moment into one write
 _RESUMES_KEPT = 50
@@ -85,7 +85,7 @@ class Presence:
         """Each stream's audience, this loop's latest changes included."""
         await self.announce()
         audiences = []
-        for notes in await self._store.notes(stream_ids):
+        for notes in await self._store.tallies(stream_ids):
             decoded = [(_decode_note(note.text), note.age) for note in notes]
             readers = sum(local.readers for local, age in decoded if age < self._limits.lease)
             idle = 0.0 if readers else min((age for _, age in decoded), default=float("inf"))
@@ -101,7 +101,7 @@ class Presence:
             texts = {key: msgspec.json.encode(local).decode() for key, local in changed.items()}
             if texts:
                 with suppress(StoreUnavailable):
-                    await self._store.put_notes(self._author, texts)
+                    await self._store.put_tallies(self._author, texts)
 
     async def run(self) -> None:
         while True:

@@ -18,18 +18,15 @@ from midstream.errors import (
 )
 from midstream.hub._cursor import Cursor, Failure, check_position, end_of
 from midstream.hub._feed import Feed
-from midstream.hub._limits import CHUNK_BYTES, Limits
 from midstream.hub._session import Session
-from midstream.hub._store import Record
 from midstream.hub._watchdog import Watchdog
-from midstream.sse import encode, event_id, keep_alive, parse_event_id
-from midstream.sse._encoding import encode_json
+from midstream.sse import encode, event_id, parse_event_id
+from midstream.sse.encoding import encode_json
+from midstream.sse.wire import END, HEARTBEAT
+from midstream.stores.contract import Record
+from midstream.stores.limits import CHUNK_BYTES, Limits
 
 logger = logging.getLogger("midstream.hub")
-
-# No blank line follows either: after an id, a frame without data crashes the OpenAI SDK.
-HEARTBEAT = keep_alive(blank_line=False)
-END = b": end\n"
 
 # A large event is handed over in parts, so that a slow reader is seen to make progress.
 _SLICE_BYTES = 4 * CHUNK_BYTES

@@ -16,12 +16,12 @@ from midstream.hub._cursor import Cursor, check_position
 from midstream.hub._endings import SHUT_DOWN, STORE_LOST, WRITER_LOST
 from midstream.hub._feed import Feed, unknown
 from midstream.hub._follower import Follower
-from midstream.hub._ids import MAX_ID_LENGTH, generate_id, is_valid, label
-from midstream.hub._limits import Limits
 from midstream.hub._log import Log
 from midstream.hub._observer import Observer
 from midstream.hub._presence import Presence
-from midstream.hub._store import Ending, Record, State, Store, Write
+from midstream.sse.wire import MAX_ID_LENGTH, generate_id, is_valid, label
+from midstream.stores.contract import Creation, Ending, Record, State, Store, Write
+from midstream.stores.limits import Limits
 
 logger = logging.getLogger("midstream.hub")
 
@@ -150,12 +150,12 @@ class Session:
     async def _create(self, stream_id: str, token: str, meta: str, reopen: bool) -> Record:
         started_at = monotonic()
         try:
-            return await self.store.create(stream_id, token, meta, reopen)
+            return await self.store.create(Creation(stream_id, token, meta))
         except StoreUnavailable:
             # A quick failure may be a lost answer, which would leave the id taken by nobody.
             if monotonic() - started_at > 1:
                 raise
-            return await self.store.create(stream_id, token, meta, reopen)
+            return await self.store.create(Creation(stream_id, token, meta))
 
     def _retire(self, feed: Feed) -> None:
         del self._appenders[feed.stream_id]

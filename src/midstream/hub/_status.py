@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from midstream.hub._presence import Audience, Resume
-from midstream.hub._store import Record, State
+from midstream.stores.contract import Record, State
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from midstream.hub._limits import Limits
+from midstream.stores.limits import Limits
 
 
 class Watchdog:

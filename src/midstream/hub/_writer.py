@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager
 from midstream.errors import StreamEnded
 from midstream.hub._appender import Appender
 from midstream.hub._endings import COMPLETED, SHUT_DOWN, SOURCE_FAILED
-from midstream.hub._ids import label
-from midstream.hub._store import Ending, State
 from midstream.sse import Event, encode
+from midstream.sse.wire import label
+from midstream.stores.contract import Ending, State
 
 logger = logging.getLogger("midstream.hub")
 

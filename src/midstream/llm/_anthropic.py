@@ -23,7 +23,7 @@ from midstream.llm._values import (
     holds_more,
     mend,
 )
-from midstream.sse._payloads import error_message, load_json
+from midstream.sse.payloads import error_message, load_json
 
 
 class _Delta(Struct, gc=False):

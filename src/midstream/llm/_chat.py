@@ -21,7 +21,7 @@ from midstream.llm._values import (
     expect_objects,
     holds_more,
 )
-from midstream.sse._payloads import DONE, error_message, find_message, load_json
+from midstream.sse.payloads import DONE, error_message, find_message, load_json
 
 
 class _NoLogprobs(Struct, gc=False, forbid_unknown_fields=True):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from midstream.errors import StreamFailed
 from midstream.llm._chat import Chat, decode_plain
 from midstream.llm._values import find_count
-from midstream.sse._payloads import DECODING_ERRORS, DONE, explain_refusal, to_payload
+from midstream.sse.payloads import DECODING_ERRORS, DONE, explain_refusal, to_payload
 
 
 class UsageChunk(Struct, frozen=True, gc=False):

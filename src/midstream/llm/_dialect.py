@@ -16,7 +16,7 @@ from midstream.llm._events import (
 )
 from midstream.llm._message import InferenceMetadata, Message, StopReason
 from midstream.llm._values import Json, Place, as_integer, as_label, as_object, find_count
-from midstream.sse._payloads import DONE, error_message, is_error, load_json
+from midstream.sse.payloads import DONE, error_message, is_error, load_json
 
 Shape = TypeVar("Shape")
 
@@ -94,7 +94,7 @@ class Dialect:
         return self.choices[index]
 
     def identify(self, response_id: Any, model: Any, events: Events) -> None:
-        """Note the answer's id and model, and announce the answer if it is new."""
+        """Tally the answer's id and model, and announce the answer if it is new."""
         self.id = self.id or as_label(response_id) or None
         self.model = as_label(model) or self.model
         if not self.created:

@@ -20,7 +20,7 @@ from midstream.llm._values import (
     as_text,
     holds_more,
 )
-from midstream.sse._payloads import error_message
+from midstream.sse.payloads import error_message
 
 
 class _Content(Struct, gc=False):

@@ -6,7 +6,7 @@ from typing import Any
 
 from midstream.errors import InvalidPayload
 from midstream.llm._values import Json, as_text, mend, to_json
-from midstream.sse._payloads import load_json, quote, to_payload
+from midstream.sse.payloads import load_json, quote, to_payload
 
 _STEP = re.compile(
     r"""\.(?P<name>[^.\[]+)

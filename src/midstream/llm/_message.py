@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from midstream._extras import needs_extra
 from midstream.errors import InvalidPayload
-from midstream.sse._payloads import quote
+from midstream.extras import needs_extra
+from midstream.sse.payloads import quote
 
 
 class StopReason(StrEnum):

@@ -10,9 +10,9 @@ from midstream.llm._gemini import Gemini
 from midstream.llm._message import Message
 from midstream.llm._responses import Responses
 from midstream.llm._values import as_object
-from midstream.sse._framing import MAX_EVENT_BYTES
-from midstream.sse._payload_reader import PayloadReader
-from midstream.sse._payloads import DONE, load_json
+from midstream.sse.framing import MAX_EVENT_BYTES
+from midstream.sse.payload_reader import PayloadReader
+from midstream.sse.payloads import DONE, load_json
 
 DialectName: TypeAlias = Literal["chat", "responses", "anthropic", "gemini"]
 

@@ -21,7 +21,7 @@ from midstream.llm._values import (
     as_text,
     mend,
 )
-from midstream.sse._payloads import find_message, load_json
+from midstream.sse.payloads import find_message, load_json
 
 
 class _Event(Struct, gc=False):

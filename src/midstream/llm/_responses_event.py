@@ -17,7 +17,7 @@ from midstream.llm._events import (
     ResponsesEvent,
 )
 from midstream.llm._values import Json, as_integer, as_label, as_object, mend
-from midstream.sse._payloads import DECODING_ERRORS, error_message, load_json, to_payload
+from midstream.sse.payloads import DECODING_ERRORS, error_message, load_json, to_payload
 
 _TEXT_EVENTS: dict[str, type[OutputTextDelta | RefusalDelta | ReasoningDelta]] = {
     _responses.TEXT_DELTA: OutputTextDelta,

@@ -6,7 +6,7 @@ from midstream.errors import MidstreamError
 from midstream.llm._events import ResponsesEvent
 from midstream.llm._message import Message
 from midstream.llm._reader import DialectName, Reader
-from midstream.sse._framing import MAX_EVENT_BYTES, Chunk
+from midstream.sse.framing import MAX_EVENT_BYTES, Chunk
 
 
 class _Stream:

@@ -7,9 +7,9 @@ import aiohttp
 
 from midstream.asgi._response import is_event_stream
 from midstream.asgi._types import Headers, Message, Send
-from midstream.hub._limits import CHUNK_BYTES
 from midstream.server._upstream import end_to_end
-from midstream.sse._payloads import is_whole
+from midstream.sse.payloads import is_whole
+from midstream.stores.limits import CHUNK_BYTES
 
 _INFLATABLE = (b"gzip", b"x-gzip", b"deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32

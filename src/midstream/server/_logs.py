@@ -3,9 +3,9 @@
 import logging
 import re
 
-from midstream.hub._ids import redact
 from midstream.server._admin import PREFIX
 from midstream.server._settings import Settings
+from midstream.sse.wire import redact
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _STREAM_IN_QUERY = re.compile(r"(?:^|&)(midstream=ms_[0-9a-f.]+)(?:&|$)")

@@ -12,10 +12,10 @@ from starlette.responses import Response
 
 from midstream.asgi._request import header
 from midstream.asgi._types import Receive, Scope, Send
-from midstream.hub._limits import CHUNK_BYTES
 from midstream.server._answer import Answer
 from midstream.server._http import error_response, until_disconnect
 from midstream.server._upstream import Upstream, request_headers
+from midstream.stores.limits import CHUNK_BYTES
 
 logger = logging.getLogger("midstream.server")
 

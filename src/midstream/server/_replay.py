@@ -7,11 +7,11 @@ from time import monotonic
 
 from midstream.asgi._types import Receive, Scope, Send
 from midstream.errors import EventTooLarge
-from midstream.hub._limits import CHUNK_BYTES
 from midstream.server._http import until_disconnect
 from midstream.server._settings import CannotServe
-from midstream.sse._fields import parse_frame
-from midstream.sse._framing import Framer
+from midstream.sse.fields import parse_frame
+from midstream.sse.framing import Framer
+from midstream.stores.limits import CHUNK_BYTES
 
 # An answer of SmolLM2-135M-Instruct, as `transformers serve` sent it.
 SAMPLE = Path(__file__).with_name("sample.sse")

@@ -2,8 +2,8 @@
 
 from midstream.sse._blocks import decode_event, frame_data, split_frames
 from midstream.sse._decoding import Decoder, Event, FrameDecoder, adecode, decode
-from midstream.sse._encoding import encode, encode_event, keep_alive
 from midstream.sse._ids import event_id, parse_event_id, resume_from
+from midstream.sse.encoding import encode, encode_event, keep_alive
 
 __all__ = [
     "Decoder",

@@ -4,9 +4,9 @@ import sys
 
 from midstream.errors import InvalidPayload, NoData
 from midstream.sse._decoding import Event, decode
-from midstream.sse._encoding import to_utf8
-from midstream.sse._fields import frame_payload
-from midstream.sse._framing import Framer, normalise_newlines
+from midstream.sse.encoding import to_utf8
+from midstream.sse.fields import frame_payload
+from midstream.sse.framing import Framer, normalise_newlines
 
 
 def split_frames(text: str) -> tuple[list[str], str]:

@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from midstream.errors import InvalidUtf8, MidstreamError
-from midstream.sse._fields import parse_frame
-from midstream.sse._framing import (
+from midstream.sse.fields import parse_frame
+from midstream.sse.framing import (
     LF,
     MAX_EVENT_BYTES,
     SHORT_RUN,

@@ -3,7 +3,7 @@
 import reprlib
 
 from midstream.errors import InvalidEventId
-from midstream.sse._fields import MAX_DIGITS, NUMBER_LIMIT, parse_number
+from midstream.sse.fields import MAX_DIGITS, NUMBER_LIMIT, parse_number
 
 
 def event_id(task_id: str, seq: int) -> str:

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, field
 from urllib.parse import quote, urlencode
 
-from midstream.a2a._versions import Json, Spelling, unwrap
+from midstream.a2a.versions import Json, Spelling, unwrap
 from midstream.asgi._agent._calls import Endpoint
 from midstream.asgi._agent._envelope import Envelope, load_object
 from midstream.asgi._response import headers_of, is_event_stream

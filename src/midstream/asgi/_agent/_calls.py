@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from midstream.a2a._versions import Json, Spelling
+from midstream.a2a.versions import Json, Spelling
 from midstream.asgi._agent._envelope import Envelope, dump, load_object
 from midstream.asgi._request import header
 from midstream.asgi._types import Message, Receive, Scope

@@ -4,18 +4,18 @@ import logging
 import re
 from typing import Protocol
 
-from midstream.a2a._ending import EndWatch
-from midstream.a2a._formatting import frame
-from midstream.a2a._versions import Json, unwrap
+from midstream.a2a.ending import EndWatch
+from midstream.a2a.formatting import frame
+from midstream.a2a.versions import Json, unwrap
 from midstream.asgi._agent._envelope import kept_lines, load_object
 from midstream.asgi._capture import Capture
 from midstream.errors import InvalidPayload
 from midstream.hub._appender import Appender
 from midstream.hub._endings import failure
-from midstream.hub._ids import label
-from midstream.hub._store import Ending
-from midstream.sse._fields import parse_frame
-from midstream.sse._framing import LF
+from midstream.sse.fields import parse_frame
+from midstream.sse.framing import LF
+from midstream.sse.wire import label
+from midstream.stores.contract import Ending
 
 logger = logging.getLogger("midstream.asgi")
 

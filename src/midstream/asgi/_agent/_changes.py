@@ -8,8 +8,8 @@ from itertools import pairwise
 import msgspec
 
 from midstream.a2a import Reader, Task, TaskProgress, TaskStatus
-from midstream.a2a._types import is_terminal
-from midstream.a2a._versions import Json, Spelling, upgrade
+from midstream.a2a.types import is_terminal
+from midstream.a2a.versions import Json, Spelling, upgrade
 from midstream.asgi._agent._index import Turn, record_if_any
 from midstream.errors import EventsExpired, UnknownStream
 from midstream.hub._cursor import Failure

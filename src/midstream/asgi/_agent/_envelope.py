@@ -4,14 +4,14 @@ import json
 
 import msgspec
 
-from midstream.a2a._formatting import frame
 from midstream.a2a._reader import parse_error
-from midstream.a2a._versions import Json, Spelling, translate, unwrap, wrap
+from midstream.a2a.formatting import frame
+from midstream.a2a.versions import Json, Spelling, translate, unwrap, wrap
 from midstream.errors import InvalidPayload
 from midstream.sse import encode
-from midstream.sse._encoding import encode_json
-from midstream.sse._fields import Fields, parse_frame
-from midstream.sse._payloads import error_message, json_or_none
+from midstream.sse.encoding import encode_json
+from midstream.sse.fields import Fields, parse_frame
+from midstream.sse.payloads import error_message, json_or_none
 
 # By HTTP status: the JSON-RPC code, and the name of the google.rpc code. A stream that is gone is
 # "unsupported operation", as a finished task is, and clients answer both with GetTask.

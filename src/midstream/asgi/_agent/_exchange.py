@@ -7,9 +7,9 @@ from typing import Self
 
 import msgspec
 
-from midstream.a2a._ending import state_of
-from midstream.a2a._types import ends_turn, is_terminal
-from midstream.a2a._versions import Json
+from midstream.a2a.ending import state_of
+from midstream.a2a.types import ends_turn, is_terminal
+from midstream.a2a.versions import Json
 from midstream.asgi._agent._asking import Agent, Refusal
 from midstream.asgi._agent._calls import Call
 from midstream.asgi._agent._capture import Numbering, TaskCapture
@@ -26,7 +26,7 @@ from midstream.asgi._types import App, Message, Receive, Scope, Send
 from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.hub import Reply
 from midstream.hub._appender import Appender
-from midstream.hub._store import Record
+from midstream.stores.contract import Record
 
 logger = logging.getLogger("midstream.asgi")
 

@@ -13,8 +13,8 @@ from midstream.hub import Reply
 from midstream.hub._cursor import Cursor, Failure
 from midstream.hub._reply import Frames, stream_body, stream_reply
 from midstream.hub._session import Session
-from midstream.hub._store import Ending, Record
 from midstream.sse import event_id, parse_event_id
+from midstream.stores.contract import Ending, Record
 
 
 def served_id(frame: bytes) -> tuple[str, int]:

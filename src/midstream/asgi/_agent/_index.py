@@ -16,10 +16,10 @@ from midstream.errors import StoreUnavailable, StreamExists, UnknownStream
 from midstream.hub._appender import Appender
 from midstream.hub._cursor import end_of
 from midstream.hub._endings import COMPLETED
-from midstream.hub._limits import CHUNK_BYTES
 from midstream.hub._session import Session
-from midstream.hub._store import Record
 from midstream.sse import decode, encode
+from midstream.stores.contract import Record
+from midstream.stores.limits import CHUNK_BYTES
 
 POLL = 0.02
 

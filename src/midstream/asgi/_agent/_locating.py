@@ -11,8 +11,8 @@ from typing import Self
 
 import msgspec
 
-from midstream.a2a._types import is_from_user
-from midstream.a2a._versions import Json
+from midstream.a2a.types import is_from_user
+from midstream.a2a.versions import Json
 from midstream.asgi._agent._asking import Agent, Refusal, caller_of
 from midstream.asgi._agent._calls import Call, Endpoint, text_field
 from midstream.asgi._agent._index import Claim, Index

@@ -15,11 +15,11 @@ from midstream.asgi._resumable import Resumable
 from midstream.asgi._types import App, Receive, Scope, Send
 from midstream.hub import Hub, Reply
 from midstream.hub._feed import unknown
-from midstream.hub._limits import MIB
 from midstream.hub._reply import REFUSABLE
 from midstream.hub._session import Session
-from midstream.hub._store import Record
 from midstream.sse import resume_from
+from midstream.stores.contract import Record
+from midstream.stores.limits import MIB
 
 logger = logging.getLogger("midstream.asgi")
 

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from midstream.a2a._ending import state_of
-from midstream.a2a._types import ends_turn, is_terminal
-from midstream.a2a._versions import Json, unwrap
+from midstream.a2a.ending import state_of
+from midstream.a2a.types import ends_turn, is_terminal
+from midstream.a2a.versions import Json, unwrap
 from midstream.asgi._agent._asking import Refusal
 from midstream.asgi._agent._calls import Call
 from midstream.asgi._agent._changes import has_changed
@@ -16,8 +16,8 @@ from midstream.asgi._agent._index import POLL, Index, Turn, record_if_any
 from midstream.errors import EventsExpired
 from midstream.hub._cursor import Failure, check_position, end_of
 from midstream.hub._endings import failure
-from midstream.hub._store import Ending, Record, State
-from midstream.sse._fields import frame_payload
+from midstream.sse.fields import frame_payload
+from midstream.stores.contract import Ending, Record, State
 
 _MOVED_ON = Ending(
     State.FAILED,

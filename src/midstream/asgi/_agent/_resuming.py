@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from midstream.a2a._versions import Spelling
+from midstream.a2a.versions import Spelling
 from midstream.asgi._agent._asking import Agent, Refusal
 from midstream.asgi._agent._calls import Call
 from midstream.asgi._agent._envelope import Envelope
@@ -32,12 +32,12 @@ from midstream.hub import Reply
 from midstream.hub._cursor import check_position, end_of
 from midstream.hub._endings import COMPLETED
 from midstream.hub._feed import unknown
-from midstream.hub._ids import generate_id
-from midstream.hub._limits import Limits
-from midstream.hub._reply import END, plain_reply, refusal, stream_reply, whole
+from midstream.hub._reply import plain_reply, refusal, stream_reply, whole
 from midstream.hub._session import Session
-from midstream.hub._store import Record
 from midstream.sse import parse_event_id
+from midstream.sse.wire import END, generate_id
+from midstream.stores.contract import Record
+from midstream.stores.limits import Limits
 
 
 @dataclass(frozen=True)

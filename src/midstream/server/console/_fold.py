@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from midstream.a2a._detection import Detector
+from midstream.a2a.detection import Detector
 from midstream.errors import MidstreamError, StreamFailed, StreamTruncated
-from midstream.hub._store import Segment
 from midstream.server.console._answers import AgentAnswer, Edit, Facts, Kind, ModelAnswer
+from midstream.stores.contract import Segment
 
 # The page keeps this much of the end of a part (static/progress.js), so no more is sent.
 PART_CHARACTERS = 100_000

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from midstream.errors import EventsExpired
 from midstream.hub._feed import unknown
-from midstream.hub._limits import CHUNK_BYTES, KIB
 from midstream.hub._session import Session
-from midstream.hub._store import Record, Segment
 from midstream.sse import Decoder
+from midstream.stores.contract import Record, Segment
+from midstream.stores.limits import CHUNK_BYTES, KIB
 
 # So that a page of events stays small, however large they are.
 _SHOWN_BYTES = 4 * KIB

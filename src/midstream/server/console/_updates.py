@@ -10,10 +10,10 @@ from midstream.hub import Reply
 from midstream.hub._cursor import Failure, check_position
 from midstream.hub._endings import COMPLETED
 from midstream.hub._reply import error_event, stream_body, stream_reply
-from midstream.hub._store import Ending
 from midstream.server.console._fold import Fold
 from midstream.server.console._history import History
 from midstream.sse import encode, event_id
+from midstream.stores.contract import Ending
 
 
 def updates_reply(history: History, seq: int, on_stall: Callable[[], object]) -> Reply:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from midstream._extras import needs_extra
-from midstream.hub._limits import Limits
-from midstream.hub._store import Store
+from midstream.extras import needs_extra
+from midstream.stores.contract import Store
+from midstream.stores.limits import Limits
 
 with needs_extra("redis"):
-    from midstream.hub._stores.redis._settings import Settings
-    from midstream.hub._stores.redis._store import RedisStore
+    from midstream.stores.redis._settings import Settings
+    from midstream.stores.redis._store import RedisStore
 
 __all__ = ["factory"]
 

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from midstream.a2a._versions import unwrap
+from midstream.a2a.versions import unwrap
 from midstream.errors import MidstreamError
-from midstream.sse._fields import frame_payload
-from midstream.sse._framing import Framer
-from midstream.sse._payloads import load_json
+from midstream.sse.fields import frame_payload
+from midstream.sse.framing import Framer
+from midstream.sse.payloads import load_json
 
 # Comments and pings may come first, but a stream that has no more to say is not kept in memory.
 MAX_PREAMBLE_BYTES = 64 * 1024

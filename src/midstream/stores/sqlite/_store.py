@@ -5,11 +5,11 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from midstream.hub._limits import Limits
-from midstream.hub._store import Note, Page, Record, Write
-from midstream.hub._stores.sqlite import _sweep, _wal
-from midstream.hub._stores.sqlite._connections import Reader, Writer
-from midstream.hub._stores.sqlite._segments import Segments
+from midstream.stores.contract import Creation, Page, Record, Search, Tally, Write
+from midstream.stores.limits import Limits
+from midstream.stores.sqlite import _sweep, _wal
+from midstream.stores.sqlite._connections import Reader, Writer
+from midstream.stores.sqlite._segments import Segments
 
 _SWEEP_SECONDS = 3.0
 _SWEEP_PAUSE = 0.003  # between two steps, for other processes to take the lock
@@ -35,7 +35,8 @@ class SqliteStore:
         finally:
             await self._writer.stop()  # the file's last connection folds the log into it
 
-    async def create(self, stream_id: str, token: str, meta: str, reopen: bool) -> Record:
+    async def create(self, creation: Creation) -> Record:
+        stream_id, token, meta, reopen = creation.stream_id, creation.token, creation.meta, False
         return await self._writer.call(lambda tx: tx.create(stream_id, token, meta, reopen))
 
     async def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
@@ -58,14 +59,15 @@ class SqliteStore:
     def unwatch(self, stream_id: str) -> None:
         self._reader.watched.discard(stream_id)
 
-    async def put_notes(self, author: str, texts: Mapping[str, str]) -> None:
+    async def put_tallies(self, author: str, texts: Mapping[str, str]) -> None:
         await self._writer.call(lambda tx: tx.put_notes(author, texts))
 
-    async def notes(self, stream_ids: Sequence[str]) -> list[list[Note]]:
+    async def tallies(self, stream_ids: Sequence[str]) -> list[list[Tally]]:
         return await self._reader.call(lambda snapshot: snapshot.notes(stream_ids))
 
-    async def newest(self, limit: int) -> list[str]:
-        return await self._reader.call(lambda snapshot: snapshot.newest(limit))
+    async def find(self, search: Search) -> list[tuple[float, str]]:
+        ids = await self._reader.call(lambda snapshot: snapshot.newest(search.limit))
+        return [(0.0, stream_id) for stream_id in ids]
 
     async def sweep(self) -> None:
         path = self._writer.path

@@ -16,9 +16,9 @@ from operator import attrgetter
 
 from msgspec import msgpack
 
-from midstream.hub._limits import KIB, MIB
-from midstream.hub._store import Segment
-from midstream.hub._stores.sqlite._file import as_json, scalar
+from midstream.stores.contract import Segment
+from midstream.stores.limits import KIB, MIB
+from midstream.stores.sqlite._file import as_json, scalar
 
 Batch = list[tuple[int, Segment]]  # with each stream's key
 _Runs = defaultdict[int, list[Segment]]

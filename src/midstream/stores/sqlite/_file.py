@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from midstream.errors import InvalidStore, StoreFull, StoreUnavailable
-from midstream.hub._limits import MIB
+from midstream.stores.limits import MIB
 
 APPLICATION_ID = int.from_bytes(b"mids")
 FORMAT = 1

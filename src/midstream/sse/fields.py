@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from midstream.sse._framing import LF
+from midstream.sse.framing import LF
 
 # No real delay or position is longer, and `int` takes quadratic time or refuses on huge input.
 MAX_DIGITS = 100

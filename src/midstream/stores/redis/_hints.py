@@ -8,10 +8,10 @@ from itertools import count
 from redis.asyncio.connection import Connection
 from redis.exceptions import ResponseError
 
-from midstream.hub._stores.redis._keys import Keys
-from midstream.hub._stores.redis._link import FAILURES, Command, connected, describe, pack, patience
-from midstream.hub._stores.redis._nodes import Nodes
-from midstream.hub._stores.redis._settings import Settings
+from midstream.stores.redis._keys import Keys
+from midstream.stores.redis._link import FAILURES, Command, connected, describe, pack, patience
+from midstream.stores.redis._nodes import Nodes
+from midstream.stores.redis._settings import Settings
 
 logger = logging.getLogger("midstream.hub")
 

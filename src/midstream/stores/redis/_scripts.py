@@ -11,9 +11,9 @@ from redis.crc import key_slot
 from redis.exceptions import AuthenticationError, OutOfMemoryError, ReadOnlyError
 
 from midstream.errors import InvalidStore, MidstreamError, StoreFull, StoreUnavailable
-from midstream.hub._stores.redis._keys import Keys
-from midstream.hub._stores.redis._link import Command, describe
-from midstream.hub._stores.redis._nodes import Call, Nodes, Script
+from midstream.stores.redis._keys import Keys
+from midstream.stores.redis._link import Command, describe
+from midstream.stores.redis._nodes import Call, Nodes, Script
 
 _STREAMS_PER_CALL = 500  # Redis serves nobody else during a call
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
-from midstream.a2a._types import is_terminal, phase_of
+from midstream.a2a.types import is_terminal, phase_of
 
 Json = dict[str, Any]
 

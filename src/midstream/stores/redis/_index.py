@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from midstream.errors import InvalidStore, StoreUnavailable
-from midstream.hub._stores.redis._scripts import READ, Scripts
+from midstream.stores.redis._scripts import READ, Scripts
 
 _SIZE = 10_000
 _SWEPT_AT_ONCE = 500

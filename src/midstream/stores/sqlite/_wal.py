@@ -9,15 +9,15 @@ also lets a checkpoint catch up with the log when several processes write withou
 import sqlite3
 from contextlib import closing
 
-from midstream.hub._limits import KIB
-from midstream.hub._stores.sqlite._file import (
+from midstream.stores.limits import KIB
+from midstream.stores.sqlite._file import (
     APPLICATION_ID,
     WAL_BYTES,
     open_for_writing,
     scalar,
     size_of,
 )
-from midstream.hub._stores.sqlite._snapshot import SECOND, clock
+from midstream.stores.sqlite._snapshot import SECOND, clock
 
 _QUIET_AFTER = SECOND
 _QUIET_BYTES = 32 * KIB

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import msgspec
 
 from midstream.errors import InvalidField, InvalidPayload, InvalidUtf8
-from midstream.sse._fields import MAX_DIGITS, NUMBER_LIMIT
 from midstream.sse._ids import event_id
+from midstream.sse.fields import MAX_DIGITS, NUMBER_LIMIT
 
 
 def encode(

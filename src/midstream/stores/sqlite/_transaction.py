@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import json
 
-from midstream.hub._limits import Limits
-from midstream.hub._store import Record, Write
-from midstream.hub._stores.sqlite import _segments
-from midstream.hub._stores.sqlite._file import as_json, full, has_room, scalar
-from midstream.hub._stores.sqlite._snapshot import LISTED, SECOND, Snapshot
+from midstream.stores.contract import Record, Write
+from midstream.stores.limits import Limits
+from midstream.stores.sqlite import _segments
+from midstream.stores.sqlite._file import as_json, full, has_room, scalar
+from midstream.stores.sqlite._snapshot import LISTED, SECOND, Snapshot
 
 _LONGEST = 1 << 61  # a span of time, so that sums of them fit an integer column
 

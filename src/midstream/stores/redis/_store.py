@@ -8,15 +8,25 @@ from typing import Any, NoReturn
 import msgspec
 
 from midstream.errors import InvalidStore, StoreUnavailable
-from midstream.hub._ids import label
-from midstream.hub._limits import Limits
-from midstream.hub._store import Ending, Note, Page, PartlyUnavailable, Record, Segment, Write
-from midstream.hub._stores.redis._hints import Hints
-from midstream.hub._stores.redis._index import Index
-from midstream.hub._stores.redis._keys import Keys
-from midstream.hub._stores.redis._link import Command
-from midstream.hub._stores.redis._nodes import Nodes
-from midstream.hub._stores.redis._scripts import (
+from midstream.sse.wire import label
+from midstream.stores.contract import (
+    Creation,
+    Ending,
+    Page,
+    PartlyUnavailable,
+    Record,
+    Search,
+    Segment,
+    Tally,
+    Write,
+)
+from midstream.stores.limits import Limits
+from midstream.stores.redis._hints import Hints
+from midstream.stores.redis._index import Index
+from midstream.stores.redis._keys import Keys
+from midstream.stores.redis._link import Command
+from midstream.stores.redis._nodes import Nodes
+from midstream.stores.redis._scripts import (
     CREATE,
     DELETE,
     NOTES,
@@ -25,7 +35,7 @@ from midstream.hub._stores.redis._scripts import (
     WRITE,
     Scripts,
 )
-from midstream.hub._stores.redis._settings import Settings
+from midstream.stores.redis._settings import Settings
 
 logger = logging.getLogger("midstream.hub")
 
@@ -63,7 +73,8 @@ class RedisStore:
         await self._hints.close()
         await self._nodes.close()
 
-    async def create(self, stream_id: str, token: str, meta: str, reopen: bool) -> Record:
+    async def create(self, creation: Creation) -> Record:
+        stream_id, token, meta, reopen = creation.stream_id, creation.token, creation.meta, False
         shared = (self._lease, self._retention, token, meta, int(reopen))
         (reply,) = await self._scripts.run(CREATE, shared, [(stream_id, ())])
         await self._index.add(reply[_CREATED], stream_id)
@@ -115,18 +126,18 @@ class RedisStore:
     def unwatch(self, stream_id: str) -> None:
         self._hints.unwatch(stream_id)
 
-    async def put_notes(self, author: str, texts: Mapping[str, str]) -> None:
+    async def put_tallies(self, author: str, texts: Mapping[str, str]) -> None:
         streams = [(stream_id, (text,)) for stream_id, text in texts.items()]
         for reply in await self._scripts.attempt(PUT_NOTES, (author,), streams):
             if isinstance(reply, StoreUnavailable):
                 raise reply
 
-    async def notes(self, stream_ids: Sequence[str]) -> list[list[Note]]:
+    async def tallies(self, stream_ids: Sequence[str]) -> list[list[Tally]]:
         replies = await self._scripts.run(NOTES, (), [(each, ()) for each in stream_ids])
-        return [[Note(text.decode(), age / _MICRO) for text, age in notes] for notes in replies]
+        return [[Tally(text.decode(), age / _MICRO) for text, age in notes] for notes in replies]
 
-    async def newest(self, limit: int) -> list[str]:
-        return await self._index.newest(limit)
+    async def find(self, search: Search) -> list[tuple[float, str]]:
+        return [(0.0, stream_id) for stream_id in await self._index.newest(search.limit)]
 
     async def sweep(self) -> None:
         await self._index.sweep()  # Redis expires the streams themselves.

@@ -17,8 +17,8 @@ from redis.exceptions import (
     TryAgainError,
 )
 
-from midstream.hub._stores.redis._link import Command, Link
-from midstream.hub._stores.redis._settings import Address, Settings
+from midstream.stores.redis._link import Command, Link
+from midstream.stores.redis._settings import Address, Settings
 
 _TURNS = 6
 _PAUSE = 0.05

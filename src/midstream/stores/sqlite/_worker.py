@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from midstream.errors import StoreUnavailable
-from midstream.hub._stores.sqlite._file import explain, is_busy
-from midstream.hub._stores.sqlite._handle import Handle
+from midstream.stores.sqlite._file import explain, is_busy
+from midstream.stores.sqlite._handle import Handle
 
 T = TypeVar("T")
 Scope = TypeVar("Scope")  # what a job is given to work with

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from midstream.errors import InvalidPayload
-from midstream.sse._encoding import json_text, to_field, to_utf8
-from midstream.sse._framing import normalise_newlines
+from midstream.sse.encoding import json_text, to_field, to_utf8
+from midstream.sse.framing import normalise_newlines
 
 
 def format_response_as_sse(response: object, event_id: int | str) -> str:

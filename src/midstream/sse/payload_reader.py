@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from midstream.errors import MidstreamError, StreamEnded, StreamFailed, StreamTruncated
-from midstream.sse._fields import Fields, parse_frame
-from midstream.sse._framing import CR, LF, MAX_EVENT_BYTES, Chunk, Framer
-from midstream.sse._payloads import (
+from midstream.sse.fields import Fields, parse_frame
+from midstream.sse.framing import CR, LF, MAX_EVENT_BYTES, Chunk, Framer
+from midstream.sse.payloads import (
     DECODING_ERRORS,
     QUOTED_BYTES,
     error_message,

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from midstream.errors import InvalidStore
-from midstream.hub._limits import Limits
-from midstream.hub._store import Store
+from midstream.stores.contract import Store
+from midstream.stores.limits import Limits
 
 
 def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
@@ -12,15 +12,15 @@ def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
     scheme, separator, _ = url.partition("://")
     match scheme.lower() if separator else "":
         case "memory":
-            from midstream.hub._stores import memory
+            from midstream.stores import memory
 
             return memory.factory(limits)
         case "sqlite":
-            from midstream.hub._stores import sqlite
+            from midstream.stores import sqlite
 
             return sqlite.factory(url, limits)
         case "redis" | "rediss" | "redis+cluster" | "rediss+cluster":
-            from midstream.hub._stores import redis
+            from midstream.stores import redis
 
             return redis.factory(url, limits)
     # The URL is not quoted, since it may hold a password.

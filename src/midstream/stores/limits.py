@@ -1,9 +1,12 @@
-"""A hub's limits, and the fixed sizes and delays beside them."""
+"""A hub's limits with their defaults, and the fixed sizes and delays beside them."""
 
 from dataclasses import dataclass, fields
 
+from midstream.sse.framing import MAX_EVENT_BYTES
+
 KIB = 1024
 MIB = 1024 * KIB
+GIB = 1024 * MIB
 
 # What a writer gathers before it waits, and a reader takes at once. Large enough to spread the
 # cost of a commit or a send over hundreds of tokens, small enough for thousands of stalled readers.
@@ -13,17 +16,18 @@ CHUNK_BYTES = 64 * KIB
 RETRY_DELAY = 0.1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Limits:
     """See `Hub` for their meaning."""
 
-    retention: float
-    lease: float
-    heartbeat: float
-    stall_timeout: float
-    max_event_bytes: int
-    max_stream_bytes: int
-    max_memory_bytes: int
+    retention: float = 3600
+    lease: float = 10
+    heartbeat: float = 15
+    stall_timeout: float = 60
+    max_event_bytes: int = MAX_EVENT_BYTES
+    max_stream_bytes: int = 256 * MIB
+    max_memory_bytes: int = GIB
+    max_store_bytes: int = 4 * GIB
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from msgspec import DecodeError, json
 
-from midstream.hub._limits import Limits
-from midstream.hub._stores.sqlite import _file, _wal
-from midstream.hub._stores.sqlite._file import as_json, explain, is_busy
-from midstream.hub._stores.sqlite._snapshot import Snapshot, clock
-from midstream.hub._stores.sqlite._transaction import Transaction
-from midstream.hub._stores.sqlite._worker import Job, Worker
+from midstream.stores.limits import Limits
+from midstream.stores.sqlite import _file, _wal
+from midstream.stores.sqlite._file import as_json, explain, is_busy
+from midstream.stores.sqlite._snapshot import Snapshot, clock
+from midstream.stores.sqlite._transaction import Transaction
+from midstream.stores.sqlite._worker import Job, Worker
 
 # Seconds between two looks for other connections' commits.
 _POLL_LIVELY = 0.005  # a watched stream was written in the last `_LIVELY_FOR` seconds

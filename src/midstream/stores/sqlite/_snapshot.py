@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct, json
 
-from midstream.hub._store import Ending, Note, Page, Record, State
-from midstream.hub._stores.sqlite._file import as_json, scalar
-from midstream.hub._stores.sqlite._segments import Segments
+from midstream.stores.contract import Ending, Page, Record, State, Tally
+from midstream.stores.sqlite._file import as_json, scalar
+from midstream.stores.sqlite._segments import Segments
 
 SECOND = 1_000_000  # the file's times are microseconds
 
@@ -81,14 +81,14 @@ class Snapshot:
                 pages.append(Page(stream.record(self.now), found))
         return pages
 
-    def notes(self, stream_ids: Sequence[str]) -> list[list[Note]]:
+    def notes(self, stream_ids: Sequence[str]) -> list[list[Tally]]:
         sql = f"""
             SELECT json_group_array(json_array(listed.key, text, at))
             FROM {LISTED} CROSS JOIN notes ON stream = streams.key
         """
-        notes: list[list[Note]] = [[] for _ in stream_ids]
+        notes: list[list[Tally]] = [[] for _ in stream_ids]
         for index, text, at in json.decode(scalar(self.db, sql, as_json(stream_ids), self.now)):
-            notes[index].append(Note(text, max(0, self.now - at) / SECOND))
+            notes[index].append(Tally(text, max(0, self.now - at) / SECOND))
         return notes
 
     def newest(self, limit: int) -> list[str]:

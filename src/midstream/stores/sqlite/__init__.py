@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 
 from midstream.errors import InvalidStore
-from midstream.hub._limits import Limits
-from midstream.hub._store import Store
-from midstream.hub._stores.sqlite._store import SqliteStore
+from midstream.stores.contract import Store
+from midstream.stores.limits import Limits
+from midstream.stores.sqlite._store import SqliteStore
 
 __all__ = ["factory"]
 

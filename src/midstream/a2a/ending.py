@@ -1,7 +1,7 @@
 """Where an A2A stream may end."""
 
-from midstream.a2a._types import ends_turn, is_from_user, is_terminal
-from midstream.a2a._versions import Json
+from midstream.a2a.types import ends_turn, is_from_user, is_terminal
+from midstream.a2a.versions import Json
 
 
 def state_of(event: Json) -> str:

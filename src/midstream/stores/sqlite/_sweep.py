@@ -4,11 +4,11 @@ import sqlite3
 
 from msgspec import json
 
-from midstream.hub._limits import MIB
-from midstream.hub._stores.sqlite._file import PAGE_BYTES, has_room, scalar
-from midstream.hub._stores.sqlite._segments import pack_journal
-from midstream.hub._stores.sqlite._snapshot import SECOND, Snapshot, clock
-from midstream.hub._stores.sqlite._transaction import Transaction
+from midstream.stores.limits import MIB
+from midstream.stores.sqlite._file import PAGE_BYTES, has_room, scalar
+from midstream.stores.sqlite._segments import pack_journal
+from midstream.stores.sqlite._snapshot import SECOND, Snapshot, clock
+from midstream.stores.sqlite._transaction import Transaction
 
 _STEP_STREAMS = 200
 _STEP_PACKS = 500
