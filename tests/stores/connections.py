@@ -4,19 +4,15 @@ import sqlite3
 from contextlib import AsyncExitStack, closing, contextmanager
 
 from midstream.stores import store_factory
-from midstream.stores.contract import Creation, Segment, Write
+from midstream.stores.contract import NO_WRITER, Creation, Ending, Search, Segment, State, Write
 from midstream.stores.limits import MIB, Limits
 
 TOKEN = "writer"
-LIMITS = {
-    "retention": 600,
-    "lease": 60,
-    "heartbeat": 15,
-    "stall_timeout": 60,
-    "max_event_bytes": 64 * MIB,
-    "max_stream_bytes": 256 * MIB,
-    "max_memory_bytes": 1024 * MIB,
-}
+LIMITS = {"retention": 600, "lease": 60}
+
+COMPLETED = Ending(State.COMPLETED)
+CANCELLED = Ending(State.CANCELLED, "stream_cancelled", "It was cancelled.")
+FAILED = Ending(State.FAILED, "stream_failed", "It failed.")
 
 
 class Connections(AsyncExitStack):
@@ -65,15 +61,23 @@ def forcing(stream_id, ending, seq=0, token=TOKEN):
     return Write(stream_id, token, seq, None, ending, forced=True)
 
 
-async def fill(store, stream_id, segments=(), ending=None):
+async def fill(store, stream_id, segments=(), ending=None, topic=""):
     """Creates a stream with these segments, each in a commit of its own."""
-    await store.create(Creation(stream_id, TOKEN))
+    await store.create(Creation(stream_id, TOKEN, topic=topic))
     seq = 0
     for added in segments:
         assert await store.write([appending(stream_id, added)]) == {}
         seq = added.end
     if ending:
         assert await store.write([Write(stream_id, TOKEN, seq, None, ending)]) == {}
+
+
+async def reserve(store, stream_id, wait=60, **more):
+    return await store.create(Creation(stream_id, NO_WRITER, wait=wait, **more))
+
+
+async def ids_of(store, limit=100, **filters):
+    return [stream_id for _, stream_id in await store.find(Search(limit, **filters))]
 
 
 async def page_of(store, stream_id, seq=0, max_bytes=64 * MIB):

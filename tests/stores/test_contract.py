@@ -1,6 +1,7 @@
 """What the hub relies on, for every store."""
 
 import asyncio
+import itertools
 import random
 import time
 from contextlib import AsyncExitStack
@@ -8,17 +9,32 @@ from contextlib import AsyncExitStack
 import pytest
 from msgspec.structs import replace
 
-from midstream.hub._endings import CANCELLED, COMPLETED, SOURCE_FAILED, WRITER_LOST
-from midstream.stores.contract import Ending, Record, Segment, State, Write
+from midstream.errors import StoreFull
+from midstream.stores.contract import (
+    NO_WRITER,
+    Binding,
+    Creation,
+    Ending,
+    Record,
+    Search,
+    Segment,
+    State,
+    Write,
+)
 from midstream.stores.limits import KIB, MIB
 from tests.stores.connections import (
+    CANCELLED,
+    COMPLETED,
+    FAILED,
     TOKEN,
     Connections,
     appending,
     fill,
     forcing,
+    ids_of,
     page_of,
     record_of,
+    reserve,
     segment,
     segments_of,
 )
@@ -59,58 +75,109 @@ async def has_lapsed(store, stream_id):
 
 class TestCreating:
     async def test_a_new_stream_is_empty_and_running(self, store):
-        record = await store.create("s", TOKEN, "meta", False)
-        assert record == Record(TOKEN, "meta", record.created_at, 0, 0)
+        record = await store.create(Creation("s", TOKEN, "meta", "topic"))
+        assert record == Record(TOKEN, "meta", record.created_at, 0, 0, topic="topic")
         assert record.created_at == pytest.approx(time.time(), abs=30)
         assert await record_of(store, "s") == record
         assert await segments_of(store, "s") == []
 
-    @pytest.mark.parametrize(
-        ("ending", "reopen"), [(None, False), (None, True), (COMPLETED, False)]
-    )
-    async def test_an_existing_stream_is_left_alone(self, store, ending, reopen):
+    @pytest.mark.parametrize("ending", [None, COMPLETED])
+    @pytest.mark.parametrize("token", [TOKEN, "other", NO_WRITER])
+    async def test_an_existing_stream_is_left_alone(self, store, ending, token):
         await fill(store, "s", [segment(0)], ending)
         before = await page_of(store, "s")
-        assert await store.create("s", "other", "other", reopen) == before.record
+        assert await store.create(Creation("s", token, "other", "other", 60)) == before.record
         assert await page_of(store, "s") == before
-
-    async def test_reopening_keeps_the_log_and_changes_the_writer(self, store):
-        await fill(store, "s", [segment(0, 3)], SOURCE_FAILED)
-        ended = await record_of(store, "s")
-        reopened = await store.create("s", "other", "other", True)
-        assert reopened == replace(ended, token="other", ending=None, ended_at=None)
-        assert await store.write([appending("s", segment(3))]) == {"s": reopened}
-        assert await store.write([appending("s", segment(3), token="other")]) == {}
-        assert await segments_of(store, "s") == [segment(0, 3), segment(3)]
 
     async def test_of_many_creators_one_wins(self, connections):
         stores = [await connections.open() for _ in range(3)]
-        calls = [stores[n % 3].create("s", f"token{n}", "", False) for n in range(30)]
+        calls = [stores[n % 3].create(Creation("s", f"token{n}")) for n in range(30)]
         assert len(set(await asyncio.gather(*calls))) == 1
+
+    async def test_each_stream_of_one_id_has_a_time_of_its_own(self, connections):
+        stores = [await connections.open() for _ in range(2)]
+        times = set()
+        for store in stores * 15:
+            times.add((await store.create(Creation("s", TOKEN))).created_at)
+            await store.delete("s")
+        assert len(times) == 30
 
     async def test_text_is_kept_as_it_is(self, store):
         ids = [ODD_TEXT, "a", "A", "a ", "a:1", "{a}", "}", "1", "1.0", "01", "null", "x" * 512]
-        ending = Ending(State.FAILED, ODD_TEXT, ODD_TEXT + "\n")
+        ending = Ending(State.FAILED, ODD_TEXT, ODD_TEXT + "\n", ODD_TEXT + "\n\0")
         for number, stream_id in enumerate(ids):
-            await store.create(stream_id, "007", f"{ODD_TEXT}\n\0{number}", False)
+            await store.create(Creation(stream_id, "007", f"{ODD_TEXT}\n\0{number}", stream_id))
         writes = [appending(id_, segment(0, n + 1), ending, "007") for n, id_ in enumerate(ids)]
         assert await store.write(writes) == {}
         await store.put_tallies(ODD_TEXT, {stream_id: stream_id for stream_id in ids})
         for number, stream_id in enumerate(ids):
             record = await record_of(store, stream_id)
             assert (record.token, record.meta) == ("007", f"{ODD_TEXT}\n\0{number}")
-            assert (record.next, record.ending) == (number + 1, ending)
-        assert [note.text for (note,) in await store.tallies(ids)] == ids
-        assert sorted(await store.newest(100)) == sorted(ids)
+            assert (record.next, record.ending, record.topic) == (number + 1, ending, stream_id)
+            assert await ids_of(store, topic=stream_id) == [stream_id]
+        assert [tally.text for (tally,) in await store.tallies(ids)] == ids
+        assert sorted(await ids_of(store)) == sorted(ids)
 
-    async def test_the_newest_streams_are_listed_first(self, store):
-        assert await store.newest(5) == []
-        for stream_id in "cadb":
-            await fill(store, stream_id)
-            await asyncio.sleep(0.002)  # a store's clock may count milliseconds
-        await store.delete("d")
-        assert await store.newest(5) == ["b", "a", "c"]
-        assert await store.newest(2) == ["b", "a"]
+
+class TestReserving:
+    async def test_a_reserved_stream_waits_for_a_writer(self, store):
+        record = await reserve(store, "s", meta="meta", topic="topic")
+        assert record == Record(NO_WRITER, "meta", record.created_at, 0, 0, topic="topic")
+        assert await reserve(store, "s", meta="other") == record
+        assert await store.write([appending("s", segment(0))]) == {"s": record}
+
+    async def test_taking_changes_only_the_token(self, connections, store):
+        reserved = await reserve(store, "s", meta="meta", topic="topic")
+        await store.put_tallies("me", {"s": "text"})
+        other = await connections.open()
+        for _ in range(2):  # as when the first answer was lost
+            taken = await other.create(Creation("s", TOKEN, "other", "other"))
+            assert taken == replace(reserved, token=TOKEN) == await record_of(store, "s")
+        assert await store.write([forcing("s", FAILED, token=NO_WRITER)]) == {"s": taken}
+        assert await other.write([appending("s", segment(0))]) == {}
+        assert [tally.text for [tally] in await store.tallies(["s"])] == ["text"]
+
+    async def test_of_many_takers_one_wins(self, connections):
+        stores = [await connections.open() for _ in range(3)]
+        await reserve(stores[0], "s")
+        calls = [stores[n % 3].create(Creation("s", f"token{n}")) for n in range(30)]
+        [record] = set(await asyncio.gather(*calls))
+        assert record.state is State.RUNNING
+
+    async def test_an_ended_reservation_cannot_be_taken(self, store):
+        await reserve(store, "s")
+        assert await store.write([forcing("s", CANCELLED, token=NO_WRITER)]) == {}
+        record = await store.create(Creation("s", TOKEN))
+        assert (record.token, record.ending) == (NO_WRITER, CANCELLED)
+
+    async def test_a_lapsed_reservation_takes_only_a_forced_ending(self, store):
+        await reserve(store, "s", wait=0.05)
+        await eventually(lambda: has_lapsed(store, "s"))
+        record = await store.create(Creation("s", TOKEN))
+        assert (record.state, record.lapsed) == (State.QUEUED, True)
+        assert await ids_of(store, state=State.QUEUED) == ["s"]
+        assert await store.write([forcing("s", FAILED, token=NO_WRITER)]) == {}
+        assert (await record_of(store, "s")).ending == FAILED
+
+    async def test_a_reservation_lasts_for_its_wait_and_not_for_a_lease(self, connect, store_url):
+        store = await connect(store_url, lease=0.05, retention=0.1)
+        await reserve(store, "patient")
+        before = time.monotonic()
+        await reserve(store, "hasty", wait=0.2)
+        await eventually(lambda: is_absent(store, "hasty"))
+        assert time.monotonic() - before >= 0.29
+        await store.sweep()
+        assert not await has_lapsed(store, "patient")
+
+    async def test_a_taken_stream_outlives_its_reservation(self, connect, store_url):
+        store = await connect(store_url, retention=0.05)
+        for stream_id in ("taken", "clock"):
+            await reserve(store, stream_id, wait=1)
+        await store.create(Creation("taken", TOKEN))
+        await eventually(lambda: is_absent(store, "clock"))
+        await store.sweep()
+        assert await store.write([appending("taken", segment(0))]) == {}
+        assert await ids_of(store, state=State.RUNNING) == ["taken"]
 
 
 class TestWriting:
@@ -129,7 +196,7 @@ class TestWriting:
             appending("s", segment(1)),
             appending("s", segment(3)),
             appending("s", segment(2), token="other"),
-            Write("s", TOKEN, 1),
+            Write("s", TOKEN, 1, meta="refused"),
             Write("s", TOKEN, 3, None, COMPLETED),
             forcing("s", CANCELLED, token="other"),
         ],
@@ -151,10 +218,36 @@ class TestWriting:
 
     async def test_a_last_segment_and_the_ending_are_one_write(self, store):
         await fill(store, "s")
-        assert await store.write([appending("s", segment(0, 4), SOURCE_FAILED)]) == {}
+        assert await store.write([appending("s", segment(0, 4), FAILED)]) == {}
         record = await record_of(store, "s")
-        assert (record.next, record.ending, record.lapsed) == (4, SOURCE_FAILED, False)
+        assert (record.next, record.ending, record.lapsed) == (4, FAILED, False)
         assert record.created_at <= record.ended_at < record.created_at + 30
+
+    @pytest.mark.parametrize(
+        "ending",
+        [
+            Ending(State.COMPLETED, cause="cause"),
+            Ending(State.CANCELLED, "type", "message", logged=True),
+            Ending(State.FAILED, lapsed=True),
+            Ending(State.FAILED, "type", "message", "cause", logged=True, lapsed=True),
+        ],
+    )
+    async def test_every_field_of_an_ending_is_kept(self, store, ending):
+        await fill(store, "s", ending=ending)
+        record = await record_of(store, "s")
+        assert (record.ending, record.lapsed) == (ending, False)
+
+    async def test_a_write_with_meta_replaces_it(self, store):
+        await store.create(Creation("s", TOKEN, "first"))
+        odd = f"{ODD_TEXT}\n\0."
+        for write, expected in [
+            (Write("s", TOKEN, 0, segment(0)), "first"),
+            (Write("s", TOKEN, 1, meta=odd), odd),
+            (Write("s", TOKEN, 1, segment(1), meta=""), ""),
+            (Write("s", TOKEN, 0, None, FAILED, forced=True, meta="last"), "last"),
+        ]:
+            assert await store.write([write]) == {}
+            assert (await record_of(store, "s")).meta == expected
 
     async def test_the_first_ending_wins(self, store):
         await fill(store, "s", [segment(0)], COMPLETED)
@@ -233,6 +326,8 @@ class TestReading:
     async def test_nothing_may_be_asked_for(self, store):
         assert await store.read([], KIB) == []
         assert await store.tallies([]) == []
+        assert await store.bound([]) == []
+        assert await store.bind([]) == []
 
     @pytest.mark.parametrize("max_stream_bytes", [100 * KIB, 1500 * KIB, 256 * MIB])
     async def test_long_interleaved_logs_match_a_model(self, store_url, max_stream_bytes):
@@ -301,22 +396,13 @@ class TestRemoving:
         await store.write([forcing("s", CANCELLED)])
         await eventually(lambda: is_absent(store, "s"))
         assert time.monotonic() - before_the_end >= 0.29
-        assert await store.newest(5) == ["running"]
+        assert await ids_of(store, 1, state=State.RUNNING) == ["running"]
         assert await store.tallies(["s"]) == [[]]
-        record = await store.create("s", "other", "", True)
+        record = await store.create(Creation("s", "other"))
         assert record == Record("other", "", record.created_at, 0, 0)
         await store.sweep()
         assert await segments_of(store, "s") == []
         assert await segments_of(store, "running") == [segment(0)]
-
-    async def test_a_reopened_stream_does_not_expire(self, connect, store_url):
-        store = await connect(store_url, retention=1)
-        await fill(store, "s", [segment(0)], COMPLETED)
-        await store.create("s", "other", "", True)
-        await fill(store, "clock", ending=COMPLETED)
-        await eventually(lambda: is_absent(store, "clock"))
-        await store.sweep()
-        assert await segments_of(store, "s") == [segment(0)]
 
     async def test_trimming_keeps_the_newest_segment(self, connect, store_url):
         store = await connect(store_url, max_stream_bytes=60)
@@ -327,6 +413,241 @@ class TestRemoving:
         await store.write([appending("s", segment(4, 2, size=500))])
         assert await segments_of(store, "s") == [segment(4, 2, size=500)]
         assert (await record_of(store, "s")).first == 4
+
+
+class TestFinding:
+    """A store may also list streams that have gone or changed, so the tests check the records."""
+
+    @pytest.fixture
+    async def entries(self, store):
+        """Forty-five streams, three of each state in each topic, in the order of a listing."""
+        kinds = itertools.product(range(3), State, ["", "chat", "chat:1"])
+
+        async def add(number, state, topic):
+            stream_id = f"{'abc'[number]}-{topic}-{state}"
+            if state is State.QUEUED:
+                await reserve(store, stream_id, topic=topic)
+            else:
+                ending = None if state is State.RUNNING else Ending(state)
+                await fill(store, stream_id, ending=ending, topic=topic)
+            return stream_id, await record_of(store, stream_id)
+
+        added = await asyncio.gather(*itertools.starmap(add, kinds))
+        return sorted(added, key=lambda entry: (entry[1].created_at, entry[0]), reverse=True)
+
+    async def test_the_newest_streams_are_listed_first(self, store):
+        assert await ids_of(store) == []
+        for stream_id in "cadb":
+            await fill(store, stream_id)
+            await asyncio.sleep(0.002)  # a store's clock may count milliseconds
+        assert await ids_of(store) == ["b", "d", "a", "c"]
+        assert await ids_of(store, 2) == ["b", "d"]
+
+    async def test_pages_list_each_match_once_and_in_order(self, store, entries):
+        records = dict(entries)
+        for state, topic, prefix in itertools.product(
+            [None, *State], [None, "", "chat", "absent"], ["", "b", "b-chat:"]
+        ):
+            expected = [
+                (record.created_at, stream_id)
+                for stream_id, record in entries
+                if state in (None, record.state)
+                and topic in (None, record.topic)
+                and stream_id.startswith(prefix)
+            ]
+            search = Search(4, None, state, topic, prefix)
+            listed = page = await store.find(search)
+            while len(page) == 4:
+                page = await store.find(replace(search, before=page[-1]))
+                listed = listed + page
+            assert len(page) < 4
+            assert [at for at in listed if state in (None, records[at[1]].state)] == expected
+
+    async def test_a_listing_goes_on_after_a_stream_that_has_gone(self, store, entries):
+        first = await store.find(Search(5))
+        await store.delete(first[-1][1])
+        assert await ids_of(store, 3, before=first[-1]) == [id_ for id_, _ in entries[5:8]]
+
+    async def test_a_stream_is_found_in_each_state_that_it_takes(self, store):
+        await reserve(store, "s", topic="t")
+        assert await ids_of(store, state=State.QUEUED, topic="t") == ["s"]
+        await store.create(Creation("s", TOKEN))
+        assert await ids_of(store, state=State.RUNNING, topic="t") == ["s"]
+        await store.write([forcing("s", CANCELLED)])
+        assert await ids_of(store, state=State.CANCELLED, topic="t") == ["s"]
+
+    async def test_a_prefix_is_plain_text(self, store):
+        ids = ["a%b", "a_b", "a*b", "a?b", "a[b]", "a\\b", "a.b", "aab", "Aab", "aé", "a😀", "b"]
+        for stream_id in ids:
+            await fill(store, stream_id)
+        for prefix in {stream_id[:length] for stream_id in ids for length in (1, 2, 9)}:
+            expected = [stream_id for stream_id in ids if stream_id.startswith(prefix)]
+            assert sorted(await ids_of(store, id_prefix=prefix)) == sorted(expected)
+
+
+class TestKeys:
+    @pytest.mark.parametrize(
+        ("before", "expected", "value", "after"),
+        [
+            (None, None, "a", "a"),
+            (None, "a", "b", None),
+            (None, "a", None, None),
+            (None, "", "b", None),
+            ("a", None, "b", "a"),
+            ("a", None, "a", "a"),
+            ("a", "a", "b", "b"),
+            ("a", "b", "c", "a"),
+            ("a", "a", None, None),
+            ("a", "b", None, "a"),
+            ("a", None, None, "a"),
+            ("", None, "b", ""),
+            (ODD_TEXT, ODD_TEXT, "", ""),
+        ],
+    )
+    async def test_a_name_is_bound_if_it_is_as_expected(
+        self, store, before, expected, value, after
+    ):
+        assert await store.bind([Binding("name", None, before, 60)]) == [before]
+        assert await store.bind([Binding("name", expected, value, 60)]) == [after]
+        assert await store.bound(["name", "Name", "name"]) == [after, None, after]
+
+    async def test_each_binding_of_a_call_stands_alone(self, store):
+        names = ["k" * 100, "a:b c", "'\"\\%", *map(str, range(200))]
+        await store.bind([Binding("a:b c", None, "old", 60)])
+        expected = ["old" if name == "a:b c" else name for name in names]
+        assert await store.bind([Binding(name, None, name, 60) for name in names]) == expected
+        assert await store.bound(names) == expected
+
+    @pytest.mark.parametrize("before", [None, "old"])
+    async def test_of_racing_bindings_one_wins(self, connections, before):
+        stores = [await connections.open() for _ in range(3)]
+        names = ["one", "two"]
+        await stores[0].bind([Binding(name, None, before, 60) for name in names])
+        calls = [
+            stores[n % 3].bind([Binding(name, before, f"s{n}", 60) for name in order])
+            for n, order in enumerate([names, names[::-1]] * 15)
+        ]
+        results = await asyncio.gather(*calls)
+        winners = await stores[1].bound(names)
+        assert before not in winners
+        assert results == [winners, winners[::-1]] * 15
+
+    async def test_a_key_expires_unless_it_is_renewed(self, store):
+        before = time.monotonic()
+        await store.bind([Binding(name, None, "a", 0.5) for name in ("renewed", "left")])
+        await store.bind([Binding("renewed", None, "a", 60), Binding("left", None, "b", 60)])
+
+        async def has_expired():
+            return await store.bound(["left"]) != ["a"]
+
+        await eventually(has_expired)
+        assert time.monotonic() - before >= 0.49
+        assert await store.bind([Binding("left", "a", "c", 60)]) != ["c"]
+        await store.sweep()
+        assert await store.bound(["renewed"]) == ["a"]
+
+    async def test_an_expired_name_can_be_bound_again(self, store):
+        await store.bind([Binding("name", None, "a", 0.01)])
+
+        async def is_rebound():
+            return await store.bind([Binding("name", None, "b", 60)]) == ["b"]
+
+        await eventually(is_rebound)
+        await store.sweep()
+        assert await store.bound(["name"]) == ["b"]
+
+    async def test_keys_and_streams_are_apart(self, store):
+        await fill(store, "s")
+        await store.bind([Binding("s", None, "s", 60)])
+        assert await ids_of(store) == ["s"]
+        await store.delete("s")
+        await store.sweep()
+        assert await store.bound(["s"]) == ["s"]
+
+    async def test_a_new_store_does_not_vouch_for_the_distant_past(self, store):
+        assert 0 <= await store.intact_for() < 3600
+
+    async def test_a_shared_store_vouches_for_longer_as_it_runs(self, connect, shared_store_url):
+        store = await connect(shared_store_url)
+        await store.bind([Binding("name", None, "a", 60)])
+
+        async def has_been_intact():
+            await store.sweep()
+            return await store.intact_for() >= 0.1
+
+        await eventually(has_been_intact)
+
+
+class TestSize:
+    """A store counts its size in its own way, and may learn it only when it sweeps."""
+
+    LIMIT = 4 * MIB
+    DATA = random.Random(0).randbytes(128 * KIB)
+
+    @pytest.fixture
+    async def store(self, connect, store_url):
+        return await connect(store_url, max_store_bytes=self.LIMIT, max_memory_bytes=self.LIMIT)
+
+    async def grow(self, store, stream_id, count):
+        await fill(store, stream_id)
+        for seq in range(count):
+            assert (
+                await store.write([appending(stream_id, Segment(seq, seq + 1, self.DATA, 1))]) == {}
+            )
+            await store.sweep()
+
+    async def kept_bytes(self, store, stream_ids):
+        pages = await store.read([(stream_id, 0) for stream_id in stream_ids], 64 * MIB)
+        return sum(len(kept.data) for page in pages if page for kept in page.segments)
+
+    async def test_the_streams_that_ended_first_make_room(self, store):
+        await store.bind([Binding("name", None, "s0", 60)])
+        await reserve(store, "queued")
+        await self.grow(store, "running", 2)
+        await self.grow(store, "ended last", 2)
+        ids = [f"s{number}" for number in range(30)]
+        for stream_id in ids:
+            await self.grow(store, stream_id, 2)
+            await store.write([forcing(stream_id, COMPLETED)])
+            if stream_id == "s27":
+                await store.write([forcing("ended last", COMPLETED)])
+        kept = [stream_id for stream_id in ids if await record_of(store, stream_id)]
+        assert kept == ids[-len(kept) :]
+        assert self.LIMIT / 3 < await self.kept_bytes(store, ids) < self.LIMIT
+        for stream_id in (*kept, "running", "ended last"):
+            assert len(await segments_of(store, stream_id)) == 2
+        assert await record_of(store, "queued")
+        assert await store.bound(["name"]) == ["s0"]
+
+    async def test_running_streams_that_fill_it_go_on_but_none_is_added(self, store):
+        await self.grow(store, "s", 64)
+        page = await page_of(store, "s")
+        assert [kept.seq for kept in page.segments] == list(range(page.record.first, 64))
+        assert self.LIMIT / 3 < await self.kept_bytes(store, ["s"]) < self.LIMIT * 1.25
+        with pytest.raises(StoreFull):
+            await store.create(Creation("new", TOKEN))
+        assert await is_absent(store, "new")
+        assert await store.create(Creation("s", TOKEN)) == page.record
+
+        assert await store.write([Write("s", TOKEN, 64, None, COMPLETED)]) == {}
+        await store.sweep()
+        await fill(store, "new", [segment(0)])
+
+    async def test_keys_count_and_are_never_dropped(self, store):
+        names = []
+
+        async def bind_until_full():
+            while len(names) * 300 < 2 * self.LIMIT:
+                more = [f"{len(names) + number:0100}" for number in range(500)]
+                await store.bind([Binding(name, None, name * 2, 60) for name in more])
+                names.extend(more)
+                await store.sweep()
+
+        with pytest.raises(StoreFull):
+            await bind_until_full()
+        assert await store.bound(names) == [name * 2 for name in names]
+        assert await store.bind([Binding(names[0], names[0] * 2, "new", 60)]) == ["new"]
+        assert await store.bind([Binding(names[0], "new", None)]) == [None]
 
 
 class TestLeases:
@@ -343,10 +664,10 @@ class TestLeases:
             Write("s", TOKEN, 0, None, COMPLETED),
         ):
             assert await store.write([write]) == {"s": lapsed}
-        assert await store.create("s", "other", "", True) == lapsed
-        assert await store.write([forcing("s", WRITER_LOST)]) == {}
+        assert await store.create(Creation("s", "other")) == lapsed
+        assert await store.write([forcing("s", FAILED)]) == {}
         record = await record_of(store, "s")
-        assert (record.ending, record.lapsed, record.next) == (WRITER_LOST, False, 0)
+        assert (record.ending, record.lapsed, record.next) == (FAILED, False, 0)
 
     async def test_every_write_renews_the_lease(self, connect, shared_store_url):
         store = await connect(shared_store_url, lease=1.5)
@@ -358,6 +679,13 @@ class TestLeases:
             writes = [appending("appended", segment(seq)), Write("renewed", TOKEN, 0)]
             assert await store.write(writes) == {}
             seq += 1
+
+    async def test_a_taken_stream_has_its_writers_lease(self, connect, shared_store_url):
+        await reserve(await connect(shared_store_url), "s", wait=600)
+        store = await connect(shared_store_url, lease=0.05)
+        await store.create(Creation("s", TOKEN))
+        await eventually(lambda: has_lapsed(store, "s"))
+        assert await ids_of(store, state=State.RUNNING) == ["s"]
 
     async def test_a_lapsed_stream_expires(self, connect, shared_store_url):
         store = await connect(shared_store_url, lease=0.2, retention=0.2)
@@ -378,21 +706,21 @@ class TestLeases:
         assert await segments_of(hasty, "ended") == [segment(0)]
 
 
-class TestNotes:
-    async def test_each_author_has_one_note_on_a_stream(self, connections):
+class TestTallies:
+    async def test_each_process_has_one_tally_on_a_stream(self, connections):
         one, two = await connections.open(), await connections.open()
         await fill(one, "s")
         await fill(one, "ended", ending=COMPLETED)
         await one.put_tallies("one", {"s": "old", "ended": '{"a": 1}', "absent": "lost"})
-        await two.put_notes("two", {"s": "second"})
+        await two.put_tallies("two", {"s": "second"})
         await one.put_tallies("one", {"s": "first"})
         assert await is_absent(one, "absent")
         await fill(one, "absent")
-        notes = await two.notes(["s", "absent", "ended", "never"])
-        texts = [sorted(note.text for note in found) for found in notes]
+        tallies = await two.tallies(["s", "absent", "ended", "never"])
+        texts = [sorted(tally.text for tally in found) for found in tallies]
         assert texts == [["first", "second"], [], ['{"a": 1}'], []]
 
-    async def test_a_note_ages_until_it_is_replaced(self, store):
+    async def test_a_tally_ages_until_it_is_replaced(self, store):
         await fill(store, "s")
         await store.put_tallies("me", {"s": "text"})
         await asyncio.sleep(0.1)
@@ -432,6 +760,16 @@ class TestHints:
         await hinted(stream_id, store.write([forcing(stream_id, CANCELLED)]))
         await hinted(stream_id, store.delete(stream_id))
 
+    async def test_the_taking_of_a_watched_stream_is_reported(self, connections, store):
+        await reserve(store, "s")
+        other = await connections.open()
+        hints = connections.hints[other]
+        other.watch("s")
+        await eventually(lambda: "s" in hints)
+        hints.clear()
+        await store.create(Creation("s", TOKEN))
+        await eventually(lambda: "s" in hints)
+
     async def test_a_watch_can_be_taken_up_again(self, connections, store):
         await fill(store, "s")
         other = await connections.open()
@@ -455,7 +793,7 @@ def test_a_last_write_works_after_every_task_was_cancelled(shared_store_url):
                 ready.set()
                 await asyncio.Event().wait()
             finally:
-                await store.write([appending("s", segment(0), SOURCE_FAILED)])
+                await store.write([appending("s", segment(0), FAILED)])
 
     async def leave_it_running():
         ready = asyncio.Event()
@@ -469,4 +807,4 @@ def test_a_last_write_works_after_every_task_was_cancelled(shared_store_url):
 
     asyncio.run(leave_it_running())
     record = asyncio.run(look())
-    assert (record.next, record.ending) == (1, SOURCE_FAILED)
+    assert (record.next, record.ending) == (1, FAILED)
