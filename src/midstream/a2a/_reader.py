@@ -5,9 +5,8 @@ from typing import Literal
 import msgspec
 
 from midstream.a2a._progress import TaskProgress
-from midstream.a2a.ending import EndWatch
+from midstream.a2a.ending import EndWatch, parse_error
 from midstream.a2a.types import (
-    AgentError,
     ArtifactUpdate,
     Message,
     OtherEvent,
@@ -18,7 +17,7 @@ from midstream.a2a.types import (
 from midstream.a2a.versions import Json, Spelling, is_v03_rest, unwrap, upgrade
 from midstream.sse.framing import MAX_EVENT_BYTES
 from midstream.sse.payload_reader import PayloadReader
-from midstream.sse.payloads import DONE, error_message, json_or_none, load_json
+from midstream.sse.payloads import DONE, error_message, load_json
 
 _TYPES: dict[str, type[TaskEvent]] = {
     "task": Task,
@@ -26,18 +25,6 @@ _TYPES: dict[str, type[TaskEvent]] = {
     "statusUpdate": StatusUpdate,
     "artifactUpdate": ArtifactUpdate,
 }
-
-
-def parse_error(message: str, payload: bytes) -> AgentError:
-    """An error of either binding, with as much of a code and details as `payload` has."""
-    error = json_or_none(payload)
-    if not isinstance(error, dict):
-        return AgentError(None, message)
-    if isinstance(error.get("error"), dict):
-        error = error["error"]
-    code = error.get("code")
-    details = error.get("data", error.get("details"))
-    return AgentError(code if type(code) is int else None, message, details)
 
 
 class Reader(PayloadReader[TaskEvent]):

@@ -1,7 +1,20 @@
-"""Where an A2A stream may end."""
+"""How an A2A stream ends: where it may, and with what error."""
 
-from midstream.a2a.types import ends_turn, is_from_user, is_terminal
+from midstream.a2a.types import AgentError, ends_turn, is_from_user, is_terminal
 from midstream.a2a.versions import Json
+from midstream.sse.payloads import json_or_none
+
+
+def parse_error(message: str, payload: bytes) -> AgentError:
+    """An error of either binding, with as much of a code and details as `payload` has."""
+    error = json_or_none(payload)
+    if not isinstance(error, dict):
+        return AgentError(None, message)
+    if isinstance(error.get("error"), dict):
+        error = error["error"]
+    code = error.get("code")
+    details = error.get("data", error.get("details"))
+    return AgentError(code if type(code) is int else None, message, details)
 
 
 def state_of(event: Json) -> str:

@@ -9,7 +9,7 @@ import msgspec
 from midstream import a2a, llm
 from midstream.cli._screen import Kind, Screen
 from midstream.errors import MidstreamError, StreamFailed
-from midstream.llm._events import CONTENT_EVENTS
+from midstream.llm.events import CONTENT_EVENTS
 from midstream.sse.payload_reader import PayloadReader
 
 EventT = TypeVar("EventT")

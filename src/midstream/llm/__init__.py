@@ -7,7 +7,11 @@ from midstream.llm._chat_line import (
     UsageChunk,
     parse_chat_line,
 )
-from midstream.llm._events import (
+from midstream.llm._message import CarryOver, InferenceMetadata, Message, StopReason, ToolCall
+from midstream.llm._reader import DialectName, Reader
+from midstream.llm._responses_event import parse_responses_event
+from midstream.llm._streams import AsyncEventStream, EventStream, aread, read
+from midstream.llm.events import (
     FunctionCallArgumentsDelta,
     FunctionCallArgumentsDone,
     FunctionCallStarted,
@@ -22,10 +26,6 @@ from midstream.llm._events import (
     ResponseIncomplete,
     ResponsesEvent,
 )
-from midstream.llm._message import CarryOver, InferenceMetadata, Message, StopReason, ToolCall
-from midstream.llm._reader import DialectName, Reader
-from midstream.llm._responses_event import parse_responses_event
-from midstream.llm._streams import AsyncEventStream, EventStream, aread, read
 
 __all__ = [
     "AsyncEventStream",

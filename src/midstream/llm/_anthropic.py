@@ -10,7 +10,6 @@ from msgspec import Struct
 from midstream.errors import InvalidPayload
 from midstream.llm._dialect import Dialect, other_event
 from midstream.llm._draft import Call, Carried
-from midstream.llm._events import Events
 from midstream.llm._message import StopReason
 from midstream.llm._values import (
     Json,
@@ -23,6 +22,7 @@ from midstream.llm._values import (
     holds_more,
     mend,
 )
+from midstream.llm.events import Events
 from midstream.sse.payloads import error_message, load_json
 
 

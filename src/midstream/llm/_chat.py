@@ -9,7 +9,6 @@ from msgspec import Raw, Struct
 from midstream.llm._chat_calls import CallDelta, CallSorter, PlainCallDelta
 from midstream.llm._dialect import Dialect, other_event
 from midstream.llm._draft import Carried, Choice
-from midstream.llm._events import Events, OutputTextDelta
 from midstream.llm._message import StopReason
 from midstream.llm._values import (
     Json,
@@ -21,6 +20,7 @@ from midstream.llm._values import (
     expect_objects,
     holds_more,
 )
+from midstream.llm.events import Events, OutputTextDelta
 from midstream.sse.payloads import DONE, error_message, find_message, load_json
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from midstream.llm._draft import Call, Choice, Text
-from midstream.llm._events import Events
 from midstream.llm._values import as_arguments, as_integer, as_label
+from midstream.llm.events import Events
 
 
 class FunctionDelta(Struct, gc=False):

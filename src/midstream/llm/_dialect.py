@@ -6,7 +6,9 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from midstream.llm._draft import Choice
-from midstream.llm._events import (
+from midstream.llm._message import InferenceMetadata, Message, StopReason
+from midstream.llm._values import Json, Place, as_integer, as_label, as_object, find_count
+from midstream.llm.events import (
     Events,
     OtherResponseEvent,
     ResponseCompleted,
@@ -14,8 +16,6 @@ from midstream.llm._events import (
     ResponseError,
     ResponseIncomplete,
 )
-from midstream.llm._message import InferenceMetadata, Message, StopReason
-from midstream.llm._values import Json, Place, as_integer, as_label, as_object, find_count
 from midstream.sse.payloads import DONE, error_message, is_error, load_json
 
 Shape = TypeVar("Shape")

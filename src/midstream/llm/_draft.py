@@ -4,7 +4,9 @@ from collections import defaultdict
 from io import StringIO
 from typing import Any
 
-from midstream.llm._events import (
+from midstream.llm._message import CarryOver, InferenceMetadata, Message, ToolCall
+from midstream.llm._values import Json, mend, mend_object
+from midstream.llm.events import (
     Events,
     FunctionCallArgumentsDelta,
     FunctionCallArgumentsDone,
@@ -13,8 +15,6 @@ from midstream.llm._events import (
     ReasoningDelta,
     RefusalDelta,
 )
-from midstream.llm._message import CarryOver, InferenceMetadata, Message, ToolCall
-from midstream.llm._values import Json, mend, mend_object
 
 
 class Text:

@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from midstream.llm._dialect import Dialect, other_event
 from midstream.llm._draft import Call, Choice
-from midstream.llm._events import Events
 from midstream.llm._gemini_arguments import StreamedArguments
 from midstream.llm._message import Message, StopReason
 from midstream.llm._values import (
@@ -20,6 +19,7 @@ from midstream.llm._values import (
     as_text,
     holds_more,
 )
+from midstream.llm.events import Events
 from midstream.sse.payloads import error_message
 
 

@@ -5,11 +5,11 @@ from typing import Literal, TypeAlias
 from midstream.llm._anthropic import Anthropic
 from midstream.llm._chat import Chat
 from midstream.llm._dialect import Dialect
-from midstream.llm._events import Events, ResponsesEvent
 from midstream.llm._gemini import Gemini
 from midstream.llm._message import Message
 from midstream.llm._responses import Responses
 from midstream.llm._values import as_object
+from midstream.llm.events import Events, ResponsesEvent
 from midstream.sse.framing import MAX_EVENT_BYTES
 from midstream.sse.payload_reader import PayloadReader
 from midstream.sse.payloads import DONE, load_json

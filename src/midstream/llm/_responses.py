@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from midstream.llm._dialect import Dialect, other_event
 from midstream.llm._draft import Call, Choice
-from midstream.llm._events import Events, ResponseCompleted, ResponseFailed, ResponseIncomplete
 from midstream.llm._message import StopReason
 from midstream.llm._responses_unstreamed import UnstreamedText
 from midstream.llm._values import (
@@ -21,6 +20,7 @@ from midstream.llm._values import (
     as_text,
     mend,
 )
+from midstream.llm.events import Events, ResponseCompleted, ResponseFailed, ResponseIncomplete
 from midstream.sse.payloads import find_message, load_json
 
 

@@ -3,7 +3,8 @@
 from midstream.errors import MidstreamError
 from midstream.llm import _responses
 from midstream.llm._dialect import reports_error
-from midstream.llm._events import (
+from midstream.llm._values import Json, as_integer, as_label, as_object, mend
+from midstream.llm.events import (
     Events,
     FunctionCallArgumentsDelta,
     FunctionCallArgumentsDone,
@@ -16,7 +17,6 @@ from midstream.llm._events import (
     ResponseError,
     ResponsesEvent,
 )
-from midstream.llm._values import Json, as_integer, as_label, as_object, mend
 from midstream.sse.payloads import DECODING_ERRORS, error_message, load_json, to_payload
 
 _TEXT_EVENTS: dict[str, type[OutputTextDelta | RefusalDelta | ReasoningDelta]] = {

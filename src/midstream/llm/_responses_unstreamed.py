@@ -1,8 +1,8 @@
 """Keep the text of Responses servers that send some of it without deltas."""
 
 from midstream.llm._draft import Choice, Text
-from midstream.llm._events import Events
 from midstream.llm._values import Json, as_label, as_objects, as_text
+from midstream.llm.events import Events
 
 
 class UnstreamedText:

@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
 
 from midstream.errors import MidstreamError
-from midstream.llm._events import ResponsesEvent
 from midstream.llm._message import Message
 from midstream.llm._reader import DialectName, Reader
+from midstream.llm.events import ResponsesEvent
 from midstream.sse.framing import MAX_EVENT_BYTES, Chunk
 
 

@@ -13,9 +13,8 @@ from midstream.sse.payloads import (
     QUOTED_BYTES,
     error_message,
     explain_refusal,
-    is_error,
+    is_error_body,
     is_whole,
-    json_or_none,
     quote,
 )
 
@@ -28,11 +27,6 @@ _HEARTBEAT_NAMES = frozenset({b"ping", b"heartbeat", b"keepalive", b"keep-alive"
 _match_lead = re.compile(rb"(?:event: (?!error\n).*+\n|)data: ").match
 # A line that opens with this byte is an id or an unknown field, and neither matters here.
 _I = ord("i")
-
-
-def _is_error_body(body: bytes) -> bool:
-    """Whether bytes outside any event are a JSON error, as a failed request's body is."""
-    return body.lstrip().startswith((b"{", b"[")) and is_error(json_or_none(body))
 
 
 class PayloadReader(ABC, Generic[EventT]):
@@ -173,7 +167,7 @@ class PayloadReader(ABC, Generic[EventT]):
             report = fields.error
         elif fields.event == b"error":
             report = fields.data or b""
-        elif fields.data is None and _is_error_body(frame):
+        elif fields.data is None and is_error_body(frame):
             report = frame
         else:
             return
@@ -205,7 +199,7 @@ class PayloadReader(ABC, Generic[EventT]):
         if report:
             return is_whole(report) or not report.lstrip().startswith(b"{")
         only_comments = all(line.strip()[:1] in (b"", b":") for line in frame.split(b"\n"))
-        return only_comments or _is_error_body(frame)
+        return only_comments or is_error_body(frame)
 
     def _keep_opening(self, frame: bytes) -> None:
         if len(self._opening) <= QUOTED_BYTES:

@@ -1,18 +1,59 @@
-"""Read the JSON in an event's data, and find the words of an error in it."""
+"""Read the JSON in an event's data, mend the frames around it, and word what is wrong."""
 
+import codecs
 import json
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
 from midstream.errors import InvalidPayload, InvalidUtf8, MidstreamError
 
-DONE = b"[DONE]"
-DECODING_ERRORS = (ValueError, RecursionError, msgspec.MsgspecError)
-QUOTED_BYTES = 300
+DONE: Final = b"[DONE]"
+DECODING_ERRORS: Final = (ValueError, RecursionError, msgspec.MsgspecError)
+QUOTED_BYTES: Final = 300
+# How much of a body `explain_body` has a use for.
+EXPLAINED_BYTES: Final = 16 * 1024
+# Each line of a frame becomes an object many times its size.
+MAX_EVENT_LINES: Final = 250_000
 
-_decode_json = msgspec.json.Decoder().decode
+_decode_json: Final = msgspec.json.Decoder().decode
+
+_STANDARD_LINE: Final = re.compile(rb"(?:data|event|id|retry|error):")
+_INDENTED_LINE: Final = re.compile(rb"\s*+(data|event|id|retry|error)[ \t]*+:", re.IGNORECASE)
+# After other text, a field is only believed if its value has the look of one. Text with a quote in
+# it is more likely JSON that speaks of events, and a comment may hold an event on purpose.
+_GLUED_LINE: Final = re.compile(
+    rb"""(?: :[^"]*?[^"\s:] | (?!:)[^"]*? )
+         (data(?=:\s*+(?:\{\s*+(?:["}]|$)|\[DONE\])) | event(?=:\ ?[\w.-]++$)):""",
+    re.VERBOSE,
+)
+_MAX_GLUED_BYTES: Final = 4096
+
+# What a body that holds no event may be instead. The first that matches counts.
+_OTHER_BODIES: Final = (
+    (
+        re.compile(rb'\s*\[\s*\{.*"(?:candidates|promptFeedback|usageMetadata)"', re.DOTALL),
+        "the body is Gemini's JSON array, not an event stream; add alt=sse to the request's URL",
+    ),
+    (
+        re.compile(rb'\s*\{(?=.*"model"\s*:)(?=.*"(?:message|response)"\s*:).*"done"\s*:'),
+        "the body is Ollama's own NDJSON, not an event stream; use its /v1/chat/completions",
+    ),
+    (
+        re.compile(rb'\s*\{.*"(?:chat\.completion\.chunk"|delta"\s*:)'),
+        "the body is lines of JSON (NDJSON), not an event stream: they lack 'data:'",
+    ),
+    (
+        re.compile(
+            rb"""\s*\{.*"(?: (?:choices|candidates|output|outputs|steps|result)"\s*:
+                           | (?:object|type)"\s*:\s*"(?:chat\.completion|response|message)" )""",
+            re.DOTALL | re.VERBOSE,
+        ),
+        "the answer was not streamed: the body is one JSON object; ask for a stream in the request",
+    ),
+)
 
 
 def quote(data: bytes) -> str:
@@ -103,3 +144,83 @@ def json_or_none(payload: bytes) -> Any:
         return load_json(payload)
     except MidstreamError:
         return None
+
+
+def mend(frame: bytes) -> bytes:
+    """A frame as standard SSE: the same bytes, or the frames that it was meant as.
+
+    By the standard, a line with anything before `data:` is skipped, which would lose a piece of an
+    answer in silence. So an indent, curl's progress meter or a log's prefix is taken away. Events
+    that lack the blank line between them get one, and so the result may be several frames.
+    """
+    line_breaks = frame.count(b"\n")
+    if (not line_breaks and frame.startswith(b"data:")) or line_breaks >= MAX_EVENT_LINES:
+        return frame
+    lines = frame.split(b"\n")
+    mended = _part_events([_mend_line(line) for line in lines])
+    if mended == lines:
+        return frame
+    return re.sub(b"\n\n+", b"\n\n", b"\n".join(mended)).strip(b"\n")
+
+
+def _mend_line(line: bytes) -> bytes:
+    if _STANDARD_LINE.match(line):
+        return line
+    match = _INDENTED_LINE.match(line) or _GLUED_LINE.match(line, 0, _MAX_GLUED_BYTES)
+    return match[1].lower() + b":" + line[match.end() :] if match else line
+
+
+def _part_events(lines: list[bytes]) -> list[bytes]:
+    """The lines, with a blank one wherever more data follows data that is whole."""
+    parted: list[bytes] = []
+    data: list[bytes] = []
+    has_id = False
+    # Where the next event would begin: at its `event` line, or at an id if this one has its own.
+    boundary: int | None = None
+    for line in lines:
+        name, _, value = line.partition(b":")
+        if name == b"data" and value.strip():
+            if data and (len(data) == 1 or boundary is not None) and _is_one_event(data):
+                parted.insert(len(parted) if boundary is None else boundary, b"")
+                data, has_id = [], has_id and boundary is not None
+            data.append(value)
+            boundary = None
+        elif data and (name == b"event" or line.isspace() or (name == b"id" and has_id)):
+            boundary = boundary or len(parted)
+        has_id = has_id or name == b"id"
+        parted.append(line)
+    return parted
+
+
+def _is_one_event(data: list[bytes]) -> bool:
+    """Whether data lines are whole. Several are only asked about where an event seems to end."""
+    return len(data) > 1 or data[0].strip() == b"null" or is_whole(data[0])
+
+
+def explain_body(start: bytes) -> str:
+    """Why a body holds no event, in words for a user. `start` is the body, or its first bytes."""
+    start = start.removeprefix(codecs.BOM_UTF8)
+    if is_error_body(start):
+        return error_message(start)
+    start = start[:EXPLAINED_BYTES]
+    if not start.strip():
+        return "the stream was empty"
+    if not _is_utf8_text(start):
+        return f"the body is not UTF-8 text; decompress or convert it first: {quote(start)}"
+    for pattern, words in _OTHER_BODIES:
+        if pattern.match(start):
+            return words
+    return f"the stream ended without an answer; it held {quote(start)}"
+
+
+def is_error_body(body: bytes) -> bool:
+    """Whether bytes outside any event are a JSON error, as a failed request's body is."""
+    return body.lstrip().startswith((b"{", b"[")) and is_error(json_or_none(body))
+
+
+def _is_utf8_text(start: bytes) -> bool:
+    try:
+        # The last character may be cut, and UTF-16 without a BOM is valid but full of NULs.
+        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from midstream import a2a, llm
-from midstream.llm._events import CONTENT_EVENTS
+from midstream.llm.events import CONTENT_EVENTS
 
 Kind: TypeAlias = Literal["text", "aside", "refusal", "code"]
 Facts: TypeAlias = dict[str, str | int | None]
