@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
+NODE_BIN := tests/node/node_modules/.bin
 
-.PHONY: run test soak bench lint format docs
+.PHONY: node lint-js run test soak bench lint format docs
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
@@ -23,6 +24,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The JavaScript tests skip until this has run. It needs Node 22 or later.
+node:
+	cd tests/node && npm install --no-audit --no-fund --ignore-scripts
+
+lint-js: node
+	$(NODE_BIN)/eslint --config tests/node/eslint.config.js tests/node
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
