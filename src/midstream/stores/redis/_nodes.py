@@ -56,6 +56,7 @@ class Nodes:
         self._silent: set[Address] = set()
         self._survey: asyncio.Task[None] | None = None
         self._closed = False
+        self._listed = False
         self.sharded = settings.cluster
         self.addresses = [settings.address]
 
@@ -121,6 +122,14 @@ class Nodes:
             self._start_survey()
         return isinstance(error, NoScriptError | AskError | TryAgainError)
 
+    async def ask_primaries(self, command: Command) -> list[Any]:
+        """Each primary's reply or error, or nothing if they are not all known."""
+        if self.sharded and not self._listed:
+            return []
+        primaries = set(self._owners) or {self._settings.address}
+        sent = [self._send(address, False, [command]) for address in primaries]
+        return [(await future)[0] for future in sent]
+
     def reconnect(self) -> None:
         """Connect anew, since the server's name may now lead to another machine."""
         for link in self._links.values():
@@ -164,7 +173,7 @@ class Nodes:
         if isinstance(ranges, Exception):
             return None if _is_reply(ranges) else ranges
         self._silent.discard(address)
-        self.sharded = True
+        self.sharded = self._listed = True
         self._owners = [address] * REDIS_CLUSTER_HASH_SLOTS
         # The URL's own address stays known: it may be a name that follows the cluster.
         known = {self._settings.address: None}

@@ -31,9 +31,12 @@ CREATE = _load("create", commits=True)
 WRITE = _load("write", commits=True)
 DELETE = _load("delete", commits=True)
 READ = _load("read")
-PUT_NOTES = _load("put_notes")
-NOTES = _load("notes")
-_INDEX = _load("index", commits=True)
+BIND = _load("bind", commits=True)
+BOUND = _load("bound")
+PUT_TALLIES = _load("put_tallies")
+TALLIES = _load("tallies")
+SUMMARIZE = _load("summarize")
+_CATALOG = _load("catalog", commits=True)
 
 
 class Scripts:
@@ -42,6 +45,7 @@ class Scripts:
     def __init__(self, nodes: Nodes, keys: Keys) -> None:
         self._nodes = nodes
         self._keys = keys
+        self.endings = keys.endings
 
     async def open(self) -> None:
         if isinstance(error := await self._nodes.open(), AuthenticationError):
@@ -49,8 +53,8 @@ class Scripts:
         if error is not None:
             raise self._translate(error)
 
-    async def index(self, *args: bytes | str | int) -> Any:
-        (reply,) = await self._nodes.run(_INDEX, [Call([*self._keys.shared], [*args])])
+    async def catalog(self, *args: bytes | str | int) -> Any:
+        (reply,) = await self._nodes.run(_CATALOG, [Call([*self._keys.shared], [*args])])
         if isinstance(reply, Exception):
             raise self._translate(reply)
         return reply
@@ -69,7 +73,8 @@ class Scripts:
         self, script: Script, shared: Command, streams: Sequence[tuple[str, Command]]
     ) -> list[Any]:
         """Each stream's reply or error. The arguments are `shared`, then each stream's own."""
-        keys = [self._keys.of(stream_id) for stream_id, _ in streams]
+        keys_of = self._keys.of_name if script in (BIND, BOUND) else self._keys.of
+        keys = [keys_of(stream_id) for stream_id, _ in streams]
         batches = [
             places[start : start + _STREAMS_PER_CALL]
             for places in self._by_slot(keys)
@@ -87,11 +92,11 @@ class Scripts:
                 replies[place] = self._translate(reply) if isinstance(reply, Exception) else reply
         return replies
 
-    def _by_slot(self, keys: list[tuple[bytes, bytes]]) -> Iterable[Sequence[int]]:
+    def _by_slot(self, keys: Sequence[tuple[bytes, ...]]) -> Iterable[Sequence[int]]:
         if not self._nodes.sharded:
             return [range(len(keys))]
         slots: dict[int, list[int]] = defaultdict(list)
-        for place, (state, _) in enumerate(keys):
+        for place, (state, *_) in enumerate(keys):
             slots[key_slot(state)].append(place)
         return slots.values()
 

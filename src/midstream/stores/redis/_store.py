@@ -1,15 +1,18 @@
 """The store contract, as calls of the Lua scripts."""
 
 import logging
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import msgspec
 
-from midstream.errors import InvalidStore, StoreUnavailable
+from midstream.errors import InvalidStore, StoreFull, StoreUnavailable
 from midstream.sse.wire import label
 from midstream.stores.contract import (
+    NO_WRITER,
+    Binding,
     Creation,
     Ending,
     Page,
@@ -21,17 +24,20 @@ from midstream.stores.contract import (
     Write,
 )
 from midstream.stores.limits import Limits
+from midstream.stores.redis._catalog import Catalog
+from midstream.stores.redis._continuity import Continuity
 from midstream.stores.redis._hints import Hints
-from midstream.stores.redis._index import Index
 from midstream.stores.redis._keys import Keys
 from midstream.stores.redis._link import Command
 from midstream.stores.redis._nodes import Nodes
 from midstream.stores.redis._scripts import (
+    BIND,
+    BOUND,
     CREATE,
     DELETE,
-    NOTES,
-    PUT_NOTES,
+    PUT_TALLIES,
     READ,
+    TALLIES,
     WRITE,
     Scripts,
 )
@@ -40,7 +46,7 @@ from midstream.stores.redis._settings import Settings
 logger = logging.getLogger("midstream.hub")
 
 _MICRO = 1_000_000
-_CREATED = 2  # its place in a record as Lua returns it
+_RECORD_FIELDS = 9
 
 # A log entry is the MessagePack array [seq, end, at, data], with a header of one fixed size: Lua
 # knows the data's length without parsing, and a whole page is decoded in one call.
@@ -61,32 +67,56 @@ class RedisStore:
         self._keys = Keys(settings.prefix)
         self._nodes = Nodes(settings)
         self._scripts = Scripts(self._nodes, self._keys)
-        self._index = Index(self._scripts, self._lease, self._retention)
+        self._catalog = Catalog(self._scripts, self._lease, int(limits.max_store_bytes))
+        self._continuity = Continuity(self._nodes, self._catalog)
         self._hints = Hints(settings, self._keys, self._nodes)
 
     async def open(self, on_change: Callable[[str], None]) -> None:
         await self._scripts.open()
-        await self._index.check_format()
+        await self._catalog.open()
+        await self._continuity.keep_up()
         await self._hints.open(on_change)
 
     async def close(self) -> None:
-        await self._hints.close()
-        await self._nodes.close()
+        try:
+            await self._catalog.close()
+        finally:
+            await self._hints.close()
+            await self._nodes.close()
+
+    async def sweep(self) -> None:
+        await self._catalog.sweep()  # Redis expires the streams and keys themselves.
+        await self._continuity.keep_up()
 
     async def create(self, creation: Creation) -> Record:
-        stream_id, token, meta, reopen = creation.stream_id, creation.token, creation.meta, False
-        shared = (self._lease, self._retention, token, meta, int(reopen))
-        (reply,) = await self._scripts.run(CREATE, shared, [(stream_id, ())])
-        await self._index.add(reply[_CREATED], stream_id)
+        stream_id, token = creation.stream_id, creation.token
+        lease = _microseconds(creation.wait) if token == NO_WRITER else self._lease
+        if self._catalog.full:
+            await self._catalog.make_room()
+        shared = (lease, self._retention, int(self._catalog.full))
+        streams = [(stream_id, (token, creation.meta, creation.topic))]
+        (reply,) = await self._catalog.marking(
+            [stream_id], lease + self._retention, self._scripts.run(CREATE, shared, streams)
+        )
+        if reply is None:
+            raise StoreFull(
+                f"running streams fill the store's {self._catalog.max_bytes} bytes "
+                "(max_store_bytes)"
+            )
         return _record(reply)
 
     async def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
-        shared = (self._lease, self._retention, self._max_stream_bytes, self._keys.endings)
+        full, endings = int(self._catalog.full), self._keys.endings
+        shared = (self._lease, self._retention, self._max_stream_bytes, full, endings)
         # No local holds the copies of the data, which an error's traceback would keep alive.
-        replies = await self._scripts.attempt(
-            WRITE, shared, [(write.stream_id, _arguments(write)) for write in writes]
+        replies = await self._catalog.marking(
+            [write.stream_id for write in writes if write.ending is not None],
+            self._retention,
+            self._scripts.attempt(
+                WRITE, shared, [(write.stream_id, _arguments(write)) for write in writes]
+            ),
         )
-        self._index.renewal_due = True
+        await self._catalog.count(writes)
         refused: dict[str, Record | None] = {}
         errors: dict[str, Exception] = {}
         for write, reply in zip(writes, replies, strict=True):
@@ -113,12 +143,29 @@ class RedisStore:
             if isinstance(reply, Exception)
         }:
             _fail(errors, len(wanted), {})
-        return [reply and Page(_record(reply), _segments(reply[8:])) for reply in replies]
+        return [
+            reply and Page(_record(reply), _segments(reply[_RECORD_FIELDS:])) for reply in replies
+        ]
 
     async def delete(self, stream_id: str) -> None:
-        (reply,) = await self._scripts.run(DELETE, (self._keys.endings,), [(stream_id, ())])
-        if reply is not None:
-            await self._index.remove(reply[_CREATED], stream_id)
+        await self._scripts.run(DELETE, (self._keys.endings,), [(stream_id, (b"",))])
+        await self._catalog.forget(stream_id)
+
+    async def find(self, search: Search) -> list[tuple[float, str]]:
+        return await self._catalog.find(search)
+
+    async def bind(self, bindings: Sequence[Binding]) -> list[str | None]:
+        names = [
+            (each.name, (_optional(each.expected), _optional(each.value), _lifetime(each)))
+            for each in bindings
+        ]
+        return list(map(_text, await self._scripts.run(BIND, (), names)))
+
+    async def bound(self, names: Sequence[str]) -> list[str | None]:
+        return list(map(_text, await self._scripts.run(BOUND, (), [(each, ()) for each in names])))
+
+    async def intact_for(self) -> float:
+        return await self._continuity.seconds()
 
     def watch(self, stream_id: str) -> None:
         self._hints.watch(stream_id)
@@ -126,21 +173,15 @@ class RedisStore:
     def unwatch(self, stream_id: str) -> None:
         self._hints.unwatch(stream_id)
 
-    async def put_tallies(self, author: str, texts: Mapping[str, str]) -> None:
+    async def put_tallies(self, process: str, texts: Mapping[str, str]) -> None:
         streams = [(stream_id, (text,)) for stream_id, text in texts.items()]
-        for reply in await self._scripts.attempt(PUT_NOTES, (author,), streams):
+        for reply in await self._scripts.attempt(PUT_TALLIES, (process,), streams):
             if isinstance(reply, StoreUnavailable):
                 raise reply
 
     async def tallies(self, stream_ids: Sequence[str]) -> list[list[Tally]]:
-        replies = await self._scripts.run(NOTES, (), [(each, ()) for each in stream_ids])
-        return [[Tally(text.decode(), age / _MICRO) for text, age in notes] for notes in replies]
-
-    async def find(self, search: Search) -> list[tuple[float, str]]:
-        return [(0.0, stream_id) for stream_id in await self._index.newest(search.limit)]
-
-    async def sweep(self) -> None:
-        await self._index.sweep()  # Redis expires the streams themselves.
+        replies = await self._scripts.run(TALLIES, (), [(each, ()) for each in stream_ids])
+        return [[Tally(text.decode(), age / _MICRO) for text, age in each] for each in replies]
 
 
 def _microseconds(seconds: float) -> int:
@@ -159,17 +200,31 @@ def _fail(
     raise error
 
 
+def _optional(text: str | None) -> str:
+    """Redis has no argument for `None`, so a text is told from it by a leading "="."""
+    return "" if text is None else "=" + text
+
+
+def _text(reply: bytes | None) -> str | None:
+    return None if reply is None else reply.decode()
+
+
+def _lifetime(binding: Binding) -> int:
+    return math.ceil(_microseconds(binding.seconds) / 1000)
+
+
 def _arguments(write: Write) -> Command:
     ending = b"" if write.ending is None else msgspec.json.encode(write.ending)
+    meta = _optional(write.meta)
     if (segment := write.segment) is None:
-        return write.token, write.seq, b"!" if write.forced else b"", b"", ending
+        return write.token, write.seq, b"!" if write.forced else b"", b"", ending, meta
     seq, end, data = segment.seq, segment.end, segment.data
     header = _pack_header(0x94, 0xCF, seq, 0xCF, end, 0xCB, segment.at, 0xC6, len(data))
-    return write.token, write.seq, b"%d-%d" % (end, seq), header + data, ending
+    return write.token, write.seq, b"%d-%d" % (end, seq), header + data, ending, meta
 
 
 def _record(reply: list[Any]) -> Record:
-    token, meta, created, first, next_seq, ending, ended, lapsed = reply[:8]
+    token, meta, created, first, next_seq, ending, ended, lapsed, topic = reply[:_RECORD_FIELDS]
     return Record(
         token.decode(),
         meta.decode(),
@@ -179,6 +234,7 @@ def _record(reply: list[Any]) -> Record:
         ending and _decode_ending(ending),
         ended and ended / _MICRO,
         bool(lapsed),
+        topic.decode(),
     )
 
 

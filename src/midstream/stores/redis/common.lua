@@ -11,17 +11,26 @@ local function digits(number)
   return string.format('%d', number)
 end
 
+-- Digits of one width, which sort as their numbers do.
+local function sortable(number)
+  return string.format('%016d', number)
+end
+
 local function check_format(format)
   if format ~= FORMAT then
     error('FORMAT ' .. tostring(tonumber(format)), 0)
   end
 end
 
--- The stream's record, or false if it is absent.
+-- The places of a record's fields, which are those of `Record` in Python.
+local TOKEN, META, CREATED, NEXT, ENDING, ENDED, LAPSED, TOPIC = 1, 2, 3, 5, 6, 7, 8, 9
+local NO_WRITER = ''
+
+-- The stream's record and the size of its largest entry, or false if it is absent.
 local function record(state, log)
-  local format, token, meta, created, first, next, lease, ending, ended, size, largest = unpack(
-    call('HMGET', state, 'format', 'token', 'meta', 'created', 'first', 'next', 'lease',
-      'ending', 'ended', 'size', 'largest'))
+  local format, token, meta, created, first, next, lease, ending, ended, size, largest, topic =
+    unpack(call('HMGET', state, 'format', 'token', 'meta', 'created', 'first', 'next', 'lease',
+      'ending', 'ended', 'size', 'largest', 'topic'))
   if not format then
     return false
   end
@@ -31,7 +40,7 @@ local function record(state, log)
   end
   local lapsed = not ending and tonumber(lease) <= now
   return { token, meta, tonumber(created), tonumber(first), tonumber(next), ending,
-    ended and tonumber(ended), lapsed }, tonumber(largest)
+    ended and tonumber(ended), lapsed, topic or '' }, tonumber(largest)
 end
 
 -- Both keys go at the same instant, so expiry never shows as a gap.

@@ -9,10 +9,10 @@ local MAX_FETCH_BYTES = 4 * 1024 * 1024
 return each_stream(function(state, log, index)
   local reply, largest = record(state, log)
   local seq = tonumber(ARGV[index + 1])
-  if not reply or largest == 0 or seq >= reply[5] then
+  if not reply or largest == 0 or seq >= reply[NEXT] then
     return reply
   end
-  local room, start, expected, length = max_bytes, digits(math.max(seq, 0) + 1), largest, 8
+  local room, start, expected, length = max_bytes, digits(math.max(seq, 0) + 1), largest, #reply
   while room > 0 do
     local count = math.ceil(math.min(room / expected, MAX_FETCH_BYTES / largest))
     local entries = call('XRANGE', log, start, '+', 'COUNT', digits(count))

@@ -1,8 +1,9 @@
--- After the first four, ARGV holds each stream's token, seq, entry id, entry and ending. A forced
--- write has '!' for an entry id. The reply for a stream is 1, or its record if it was refused.
+-- After the first five, ARGV holds each stream's token, seq, entry id, entry, ending and meta. A
+-- forced write has '!' for an entry id, and a new meta begins with '='. The reply for a stream is
+-- 1, or its record if it was refused.
 
 local lease, retention = now + ARGV[1], tonumber(ARGV[2])
-local max_bytes, endings_channel = tonumber(ARGV[3]), ARGV[4]
+local max_bytes, store_is_full, endings_channel = tonumber(ARGV[3]), ARGV[4] == '1', ARGV[5]
 local lease_digits, step = digits(lease), next_step(lease)
 
 local function oldest(log)
@@ -10,9 +11,9 @@ local function oldest(log)
   return entry[1], #entry[2][2] - HEADER_BYTES
 end
 
-local function trim(state, log, size, newest_id)
+local function trim(state, log, size, allowed, newest_id)
   local id, bytes = oldest(log)
-  while size > max_bytes and id ~= newest_id do
+  while size > allowed and id ~= newest_id do
     call('XTRIM', log, 'MINID', digits(id:match('^%d+') + 1))
     size = size - bytes
     id, bytes = oldest(log)
@@ -22,7 +23,7 @@ local function trim(state, log, size, newest_id)
 end
 
 local function write(state, log, index)
-  local token, seq, id, entry, ending = unpack(ARGV, 5 * index, 5 * index + 4)
+  local token, seq, id, entry, ending, meta = unpack(ARGV, 6 * index, 6 * index + 5)
   local format, writer, next, old_lease, ended, size, largest = unpack(
     call('HMGET', state, 'format', 'token', 'next', 'lease', 'ended', 'size', 'largest'))
   local forced = id == '!'
@@ -40,9 +41,11 @@ local function write(state, log, index)
       call('HSET', state, 'first', seq)
       size, old_lease = 0, 0
     end
+    -- In a full store a running stream goes on, at the cost of its own oldest events.
+    local allowed = store_is_full and math.min(size, max_bytes) or max_bytes
     size = size + bytes
-    if size > max_bytes then
-      size = trim(state, log, size, id)
+    if size > allowed then
+      size = trim(state, log, size, allowed, id)
     end
     if bytes > tonumber(largest) then
       call('HSET', state, 'largest', digits(bytes))
@@ -57,13 +60,16 @@ local function write(state, log, index)
     call('HSET', state, 'lease', lease_digits, 'next', tonumber(seq) > tonumber(next) and seq or next)
   end
 
+  if meta ~= '' then
+    call('HSET', state, 'meta', meta:sub(2))
+  end
   if ending ~= '' then
     call('HSET', state, 'ending', ending, 'ended', digits(now))
     expire_at(state, log, now + retention)
   end
   if forced then
     hint(endings_channel, state)
-  elseif entry ~= '' or ending ~= '' then
+  elseif entry ~= '' or ending ~= '' or meta ~= '' then
     hint(state, '')
   end
   return 1
@@ -73,7 +79,7 @@ end
 local replies = {}
 for _, appends in ipairs({ true, false }) do
   for index = 1, #KEYS / 2 do
-    if (ARGV[5 * index + 3] ~= '') == appends then
+    if (ARGV[6 * index + 3] ~= '') == appends then
       replies[index] = attempt(write, index)
     end
   end

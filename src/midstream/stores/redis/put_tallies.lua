@@ -1,4 +1,4 @@
--- ARGV holds the author, then each stream's text. A note is a field of its stream's state.
+-- ARGV holds the process, then each stream's text. A tally is a field of its stream's state.
 
 return each_stream(function(state, log, index)
   if record(state, log) then

@@ -1,0 +1,82 @@
+"""For how long Redis has certainly kept every key.
+
+Each way to lose a key shows in `INFO`: a restart or a failover changes a primary's ids, and an
+eviction or a flush moves a counter. These values of all primaries make a fingerprint, and no key
+was lost between two looks that saw the same one. Processes pool their looks in the catalog, so a
+new one knows what the others do. A server on which none of this ever happened vouches for its
+uptime. Without `INFO` nothing would tell of an eviction, so nothing is vouched for.
+"""
+
+import math
+import re
+import time
+from contextlib import suppress
+from hashlib import sha256
+
+from midstream.errors import InvalidStore, StoreUnavailable
+from midstream.stores.redis._catalog import Catalog
+from midstream.stores.redis._nodes import Nodes
+
+_LOOK_INTERVAL = 10.0
+_INFO = ("INFO", "server", "stats", "replication", "commandstats")
+_FIELD = re.compile(r"^(\w+):(?:calls=)?([^,\r]*)", re.MULTILINE)
+_IDENTITY = ("run_id", "master_replid")
+_LOSSES = ("evicted_keys", "cmdstat_flushall", "cmdstat_flushdb", "cmdstat_swapdb")
+_NEEDED = {*_IDENTITY, "evicted_keys", "uptime_in_seconds", "server_time_usec"}
+
+
+class Continuity:
+    """One process's looks at the servers."""
+
+    def __init__(self, nodes: Nodes, catalog: Catalog) -> None:
+        self._nodes = nodes
+        self._catalog = catalog
+        self._fingerprint = ""
+        self._since = 0.0  # like the next two, on the monotonic clock
+        self._last_seen = -math.inf
+        self._next_look = -math.inf
+
+    async def keep_up(self) -> None:
+        """Look now and then, so that the time since a loss counts before anyone asks."""
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_INTERVAL
+            await self.seconds()
+
+    async def seconds(self) -> float:
+        asked = time.monotonic()
+        replies = await self._nodes.ask_primaries(_INFO)
+        servers = [
+            dict(_FIELD.findall(reply.decode(errors="replace")))
+            for reply in replies
+            if isinstance(reply, bytes)
+        ]
+        if not servers or len(servers) < len(replies) or not all(map(_can_vouch, servers)):
+            return 0
+        marks = sorted([each.get(name, "0") for name in _IDENTITY + _LOSSES] for each in servers)
+        fingerprint = sha256(repr(marks).encode()).hexdigest()
+        now = time.monotonic()
+        if fingerprint != self._fingerprint:
+            start = now - min(map(_spotless_for, servers))
+            # If it began before the last look, the URL has since come to lead to another server.
+            self._since = start if start > self._last_seen else now
+            self._fingerprint = fingerprint
+        self._last_seen = now
+        seconds = max(asked - self._since, 0)
+        with suppress(StoreUnavailable, InvalidStore):
+            seconds = await self._catalog.pool_continuity(fingerprint, seconds)
+        return seconds
+
+
+def _can_vouch(info: dict[str, str]) -> bool:
+    counts_commands = any(name.startswith("cmdstat_") for name in info)
+    return info.get("role") == "master" and info.keys() >= _NEEDED and counts_commands
+
+
+def _spotless_for(info: dict[str, str]) -> float:
+    """The server's uptime if it never lost a key and never was a replica, else 0."""
+    blemishes = (*_LOSSES, "total_net_repl_input_bytes")
+    if info.get("second_repl_offset") != "-1" or any(info.get(n, "0") != "0" for n in blemishes):
+        return 0
+    # Redis counts from the beginning of the second in which it started, and we from its end.
+    fraction = int(info["server_time_usec"]) / 1e6 % 1
+    return max(int(info["uptime_in_seconds"]) - 1 + fraction, 0)

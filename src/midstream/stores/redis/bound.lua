@@ -1,0 +1,1 @@
+return call('MGET', unpack(KEYS))
