@@ -1,0 +1,252 @@
+"""Turn a source's SSE bytes, cut anywhere, into the frames of a log.
+
+Nearly every chunk of a live stream is one *ordinary* frame: a `data:` line, perhaps after an
+`event:` line. Such a chunk goes straight to the judge. Any other goes through the framer, and a
+frame that is not ordinary is sorted into the lines to keep and the rest. The rest may be an id, an
+`error:` line, a damaged piece of an answer, or a body that was never an event stream.
+"""
+
+import re
+from typing import Final
+
+from midstream.errors import EventTooLarge
+from midstream.formats._checks import fields_of, is_done, is_empty_chat_chunk, kind_by_signature
+from midstream.formats._judge import Fault, Judge, upstream_error
+from midstream.formats._kinds import PLAIN, Format
+from midstream.formats.agents import AgentFormat
+from midstream.sse.framing import CR, LF, Chunk, Framer
+from midstream.sse.payloads import (
+    EXPLAINED_BYTES,
+    error_message,
+    explain_body,
+    is_error_body,
+    is_whole,
+    mend,
+)
+
+# Input is worked through in pieces, since a short line or frame costs many times its size.
+_PIECE_BYTES: Final = 64 * 1024
+_COLON: Final = ord(":")
+
+# Each of these matches a line together with the LF before it.
+_KEPT_LINE: Final = re.compile(rb"\n(?:data|event|retry)(?![^:\n]).*")
+_OTHER_LINE: Final = re.compile(rb"\n(?!:|(?:data|event|retry)(?![^:\n])).+")
+_ID_LINE: Final = re.compile(rb"\nid(?![^:\n]).*")
+_NAMING_ID: Final = re.compile(rb"\nid: ?+[^\0\n]++(?!\0)")
+_ERROR_LINE: Final = re.compile(rb"\nerror(?![^:\n]):? ?(.*)")
+
+_TOO_LARGE: Final = "An event of the stream is larger than the server's limit."
+_NOT_UTF8: Final = "The agent sent an event that is not valid UTF-8."
+
+
+class Intake:
+    """Takes the body of one response, and gives its events as a log keeps them.
+
+    A frame that it returns has only its `event`, `retry` and `data` lines, joined by LF.
+
+    Attributes:
+        judge: What follows the events.
+        own_ids: `None` until the first event; then whether it, or a frame before it, had an id.
+        fault: Set as soon as the stream must fail, and by `finish`. Nothing is taken after that.
+    """
+
+    def __init__(
+        self, format: Format | None = None, *, max_event_bytes: int, check_endings: bool = True
+    ) -> None:
+        self.judge = Judge(format, check_endings=check_endings)
+        self.own_ids: bool | None = None
+        self.fault: Fault | None = None
+        self._framer = Framer(max_event_bytes)
+        self._limit = max_event_bytes
+        self._needs_utf8 = isinstance(format, AgentFormat)
+        # Whether the framer holds nothing and no line waits for the next event.
+        self._between_events = False
+        self._saw_id = False
+        self._retry = b""  # from a frame without data, to go out with the next event
+        self._text = b""  # the start of what came before the first event and was no field
+        self._last = b""
+
+    @property
+    def tail(self) -> bytes:
+        """The unfinished frame."""
+        return self._framer.tail
+
+    @property
+    def ended(self) -> bool:
+        """Whether the events themselves say that no more will come."""
+        return is_done(self._last) if self.judge.format is PLAIN else self.judge.over
+
+    def push(self, chunk: Chunk) -> list[bytes]:
+        """Take the next bytes, and return the frames that they complete. It never raises."""
+        if self._between_events and type(chunk) is bytes:
+            frame = chunk.removesuffix(b"\n\n")
+            if (
+                len(chunk) > len(frame) <= self._limit
+                and CR not in frame
+                and (_is_ordinary(frame) if LF in frame else frame[:5] == b"data:")
+            ):
+                judge = self.judge
+                if judge.watching and not judge.admit(frame):
+                    return []
+                self._last = frame
+                return [frame]
+        return self._push_any(chunk)
+
+    def finish(self) -> list[bytes]:
+        """Return a last frame that lacks its blank line, and take the verdict.
+
+        Call it only after a clean end: after a dropped connection, what is left is a fragment.
+        """
+        events: list[bytes] = []
+        self._between_events = False
+        if self.fault is not None:
+            return events
+        cut = False
+        for last in self._framer.finish():
+            for frame in self._mended(last):
+                cut = self._is_half_written(frame)
+                if not cut:
+                    self._take(frame, events)
+        if self.fault is None and self.own_ids is None and self._text.strip():
+            self.fault = _no_events(self._text)
+        self.fault = self.fault or self.judge.fault(cut)
+        return events
+
+    def _push_any(self, chunk: Chunk) -> list[bytes]:
+        events: list[bytes] = []
+        for start in range(0, len(chunk), _PIECE_BYTES):
+            if self.fault is not None:
+                break
+            try:
+                self._take_all(self._framer.push(chunk[start : start + _PIECE_BYTES]), events)
+            except EventTooLarge as error:
+                self._take_all(error.events, events)
+                self.fault = self.fault or Fault("stream_failed", _TOO_LARGE, str(error))
+        self._between_events = (
+            chunk[-2:] == b"\n\n"
+            and self.own_ids is not None
+            and self.fault is None
+            and not (self._retry or self._needs_utf8)
+        )
+        return events
+
+    def _take_all(self, frames: list[bytes], events: list[bytes]) -> None:
+        for frame in frames:
+            if frame[0] == _COLON and LF not in frame and frame.find(b"data") < 0:
+                continue
+            if _is_ordinary(frame):
+                self._keep(frame, events)
+            else:
+                for part in self._mended(frame):
+                    self._take(part, events)
+
+    def _mended(self, frame: bytes) -> list[bytes]:
+        """What a frame of an answer was meant as. Any other keeps the standard's rules."""
+        judge = self.judge
+        mended = mend(frame) if judge.watching else frame
+        if mended == frame:
+            return [frame]
+        frames = mended.split(b"\n\n")
+        if judge.format is not PLAIN or any(_opens_answer(part) for part in frames):
+            return frames
+        return [frame]
+
+    def _take(self, frame: bytes, events: list[bytes]) -> None:
+        kept, others = _sort_lines(frame)
+        self._saw_id = self._saw_id or _NAMING_ID.search(others) is not None
+        has_data = _has_data(kept)
+        if has_data:
+            self._keep(kept, events)
+        elif (retry := fields_of(kept).retry) is not None:
+            self._retry = b"retry: %d\n" % retry
+
+        text = _ID_LINE.sub(b"", others)
+        if not text or self.fault is not None:
+            return
+        # Clients skip both kinds of error, and would take the failed answer for a whole one.
+        if report := _ERROR_LINE.search(text):
+            self.fault = upstream_error(error_message(report[1]))
+        elif is_error_body(text):
+            self.fault = upstream_error(error_message(text))
+        elif self.own_ids is None:
+            self._text = (self._text + text)[:EXPLAINED_BYTES]
+
+    def _keep(self, frame: bytes, events: list[bytes]) -> None:
+        if self.fault is not None:
+            return
+        if self._needs_utf8 and not _is_utf8(frame):
+            self.fault = Fault("stream_failed", _NOT_UTF8, "an event's data is not valid UTF-8")
+            return
+        if self.own_ids is None:
+            self.own_ids = self._saw_id
+        if self.judge.admit(frame):
+            events.append(self._retry + frame)
+            self._retry, self._last = b"", frame
+
+    def _is_half_written(self, frame: bytes) -> bool:
+        """Whether the frame at which the source stopped is a fragment. Only JSON can show that."""
+        if self.judge.format is PLAIN and self.judge.fault(cut=True) is None:
+            return False
+        kept, others = _sort_lines(frame)
+        fields = fields_of(kept)
+        if fields.data is None:
+            # The first letters of a field's name, or a field that data was to follow.
+            stub = others.strip()
+            is_stub = bool(stub) and (b"data".startswith(stub) or b"event".startswith(stub))
+            return is_stub or (fields.event is not None and not others)
+        if fields.event == b"error" and fields.data.lstrip()[:1] not in (b"", b"{"):
+            return False
+        return not is_whole(fields.data)
+
+
+def _is_ordinary(frame: bytes) -> bool:
+    head, newline, last = frame.rpartition(b"\n")
+    return last[:5] == b"data:" and (not newline or (head[:6] == b"event:" and LF not in head))
+
+
+def _has_data(kept: bytes) -> bool:
+    return kept.startswith(b"data") or b"\ndata" in kept
+
+
+def _sort_lines(frame: bytes) -> tuple[bytes, bytes]:
+    """The lines that a log keeps, and the others, each of those after an LF. Comments go."""
+    kept: list[bytes] = []
+    others: list[bytes] = []
+    start = 0
+    while start < len(frame):
+        end = frame.find(b"\n", start + _PIECE_BYTES)
+        end = len(frame) if end < 0 else end
+        piece = b"\n" + frame[start:end]
+        lines = piece.count(b"\n")
+        if piece.count(b"\ndata:") == lines:
+            kept.append(piece)
+        elif piece.count(b"\n:") != lines:
+            kept.append(b"".join(_KEPT_LINE.findall(piece)))
+            others.append(b"".join(_OTHER_LINE.findall(piece)))
+        start = end + 1
+    return b"".join(kept)[1:], b"".join(others)
+
+
+def _opens_answer(frame: bytes) -> bool:
+    payload = fields_of(frame).data or b""
+    return kind_by_signature(payload) is not None or is_empty_chat_chunk(payload)
+
+
+def _is_utf8(frame: bytes) -> bool:
+    try:
+        frame.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _no_events(text: bytes) -> Fault:
+    """The fault of a body that holds something other than events, with the upstream's words."""
+    text = text.strip()
+    if is_error_body(text):
+        return upstream_error(error_message(text))
+    cause = explain_body(text)
+    words = text.decode(errors="replace")
+    if text.startswith((b"{", b"[")):
+        words = f"The upstream sent JSON instead of an event stream: {words}"
+    return Fault("upstream_error", upstream_error(words).message, cause)

@@ -1,0 +1,195 @@
+"""Follow one stream's frames, to say whether it is whole when its source stops.
+
+A judge is in one of three states. It starts out *looking* for a signature in the first few events,
+and keeps them. Once one has it, the judge is *following*: that kind's check gets the kept events
+and every later one. If none has, the judge is *off*, and the stream is whole whenever it stops.
+"""
+
+from dataclasses import dataclass
+from typing import Final
+
+from midstream.formats._checks import (
+    Check,
+    check_for,
+    clients_see_error,
+    fields_of,
+    is_done,
+    is_empty_chat_chunk,
+    is_heartbeat,
+    kind_by_signature,
+)
+from midstream.formats._kinds import PLAIN, Format, format_of
+from midstream.formats.agents import AgentFormat
+from midstream.sse.payloads import json_or_none
+
+# The most of a provider's own words that are passed on in an error.
+MAX_MESSAGE_LENGTH: Final = 4096
+
+# How many events may come before the signature: those that say nothing, and those of the app's own.
+_MAX_FILLERS: Final = 1000
+_MAX_STRANGERS: Final = 3
+
+_ANSWER_STOPPED: Final = "The stream's source stopped before the answer was whole."
+_TASK_STOPPED: Final = "The agent's stream stopped before its task finished or asked for input."
+_DAMAGED: Final = "An event of the answer is damaged."
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Why a stream has failed.
+
+    Attributes:
+        type: The error's type on the wire.
+        message: What readers are told.
+        cause: What the operator is told, in the words of `midstream read`.
+        logged: The events passed on hold the provider's error, so none is to be added.
+    """
+
+    type: str
+    message: str
+    cause: str
+    logged: bool = False
+
+
+def upstream_error(words: str) -> Fault:
+    """An error that the source reported in a way that stock clients would miss."""
+    words = words[:MAX_MESSAGE_LENGTH]
+    return Fault("upstream_error", words, words)
+
+
+class Judge:
+    """Follows the frames of one stream.
+
+    Without `format`, or with `PLAIN`, the first events show the kind. `check_endings=False`
+    lets the stream stop anywhere; a provider's error still fails it.
+
+    Attributes:
+        format: `PLAIN` until the kind is known. It changes at most once.
+        watching: False once the stream is known to be of no kind, and `admit` need not be called.
+    """
+
+    def __init__(self, format: Format | None = None, *, check_endings: bool = True) -> None:
+        self.format: Format = format or PLAIN
+        self.watching = True
+        self._check_endings = check_endings
+        self._check: Check | None = None if self.format is PLAIN else check_for(self.format)
+        self._fillers = 0
+        self._strangers = 0
+        # While looking: an empty chat chunk, which counts as the signature if no other follows.
+        self._chat_opening: bytes | None = None
+        self._end_marked = False
+        self._failure: Fault | None = None
+        # What a check knew when it had to be replaced.
+        self._model = ""
+        self._was_whole = False
+
+    @property
+    def model(self) -> str:
+        """The model that answers; empty until the stream names it."""
+        return (self._check.model if self._check is not None else "") or self._model
+
+    @property
+    def whole(self) -> bool:
+        """Whether the stream is of a known kind, and whole if it stops here."""
+        check = self._check
+        return check is not None and self._failure is None and (check.whole or self._was_whole)
+
+    @property
+    def over(self) -> bool:
+        """Whether an explicit end mark was seen and the answer is whole."""
+        return self._end_marked and self.whole
+
+    def admit(self, frame: bytes) -> bool:
+        """See the next frame, and say whether to pass it on.
+
+        Only an end mark in an answer that is not whole is held back, since SDKs stop reading at it
+        and would never see the error that follows.
+        """
+        check = self._check
+        if check is None:
+            return not self.watching or self._look(frame)
+        check.see(frame)
+        if check.over or check.error is not None or check.unreadable is not None:
+            return self._weigh(check, frame)
+        return True
+
+    def fault(self, cut: bool = False) -> Fault | None:
+        """The verdict if the source stops now. `cut` says that it stopped inside a frame."""
+        if self._failure is not None or not self._check_endings:
+            return self._failure
+        if self._check is None and self._chat_opening is None:
+            return None
+        is_agent = isinstance(self.format, AgentFormat)
+        # Half a frame may be more of the answer, unless an end mark has ruled that out.
+        if self.whole and (not cut or (self._end_marked and not is_agent)):
+            return None
+        place = "inside an event" if cut else "between events"
+        cause = f"the stream stopped {place}, before its end was marked"
+        return Fault("stream_failed", _TASK_STOPPED if is_agent else _ANSWER_STOPPED, cause)
+
+    def _look(self, frame: bytes) -> bool:
+        fields = fields_of(frame)
+        payload = fields.data or b""
+        if kind := kind_by_signature(payload):
+            return self._follow(kind, frame)
+        if is_empty_chat_chunk(payload):
+            self._chat_opening = frame
+            self._fillers += 1
+        elif is_heartbeat(fields):
+            self._fillers += 1
+        elif self._chat_opening is not None and _concludes_chat(frame):
+            return self._follow("chat", frame)
+        else:
+            self._strangers += 1
+        if self._fillers > _MAX_FILLERS or self._strangers > _MAX_STRANGERS:
+            if self._chat_opening is not None:
+                return self._follow("chat", frame)
+            self.watching = False
+        return True
+
+    def _follow(self, kind: str, frame: bytes) -> bool:
+        self.format = format_of(kind)
+        self._check = check_for(self.format)
+        if kind == "chat" and self._chat_opening is not None:
+            self.admit(self._chat_opening)
+        self._chat_opening = None
+        return self.admit(frame)
+
+    def _weigh(self, check: Check, frame: bytes) -> bool:
+        """Deal with a frame that ends the answer, reports an error or cannot be read."""
+        if self._failure is None and check.error is not None:
+            words = check.error[:MAX_MESSAGE_LENGTH]
+            if clients_see_error(self.format, fields_of(frame)):
+                self._failure = Fault("stream_failed", words, words, logged=True)
+            else:
+                self._failure = upstream_error(words)
+        if check.unreadable is not None:
+            self._pass_over(check, frame)
+            return True
+        if not check.over:
+            return True
+        self._end_marked = True
+        if self.whole or not self._check_endings or not _stops_readers(self.format):
+            return True
+        return self._failure is not None and self._failure.logged
+
+    def _pass_over(self, check: Check, frame: bytes) -> None:
+        """Go on after data that the reader refuses. Only a damaged part fails the answer."""
+        data = (fields_of(frame).data or b"").lstrip()
+        if self._failure is None and data.startswith(b"{") and json_or_none(data) is None:
+            self._failure = Fault("stream_failed", _DAMAGED, check.unreadable or "")
+        self._model = self.model
+        self._was_whole = self._end_marked
+        self._check = check_for(self.format)
+
+
+def _concludes_chat(frame: bytes) -> bool:
+    """Whether a frame is the end mark of a chat stream, or an error in one."""
+    check = check_for(format_of("chat"))
+    check.see(frame)
+    return is_done(frame) or check.error is not None
+
+
+def _stops_readers(format: Format) -> bool:
+    """Whether the clients of a kind read nothing after its end mark."""
+    return not isinstance(format, AgentFormat) and format.kind != "ag-ui"
