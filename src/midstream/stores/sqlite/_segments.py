@@ -17,14 +17,12 @@ from operator import attrgetter
 from msgspec import msgpack
 
 from midstream.stores.contract import Segment
-from midstream.stores.limits import KIB, MIB
-from midstream.stores.sqlite._file import as_json, scalar
+from midstream.stores.limits import KIB
+from midstream.stores.sqlite._file import execute_for, scalar
 
 Batch = list[tuple[int, Segment]]  # with each stream's key
 _Runs = defaultdict[int, list[Segment]]
 
-# Packing this much holds up one commit by a few milliseconds.
-_JOURNAL_BYTES = MIB
 _ROW_OVERHEAD = KIB  # counted per row, to bound their number too
 _PACK_BYTES = 32 * KIB  # a read decodes whole packs
 
@@ -33,11 +31,11 @@ _decode_pack = msgpack.Decoder(list[Segment]).decode
 _end = attrgetter("end")
 
 
-def append(db: sqlite3.Connection, batch: Batch, size: int) -> None:
+def append(db: sqlite3.Connection, batch: Batch, size: int, journal_bytes: int) -> None:
     """Add segments of `size` bytes in all, which their streams' rows count already."""
     size += _ROW_OVERHEAD
     size += scalar(db, "SELECT size FROM journal ORDER BY number DESC LIMIT 1") or 0
-    if size > _JOURNAL_BYTES:
+    if size > journal_bytes:
         pack_journal(db, batch)
     else:
         db.execute("INSERT INTO journal (size, batch) VALUES (?, ?)", (size, msgpack.encode(batch)))
@@ -51,26 +49,18 @@ def pack_journal(db: sqlite3.Connection, newest: Iterable[tuple[int, Segment]] =
         runs[key].append(segment)
     if not runs:
         return
-    encode_into = msgpack.Encoder().encode_into
-    blobs = bytearray()
     packs = []
     for key, run in runs.items():
         remaining = sum([len(segment.data) for segment in run])
         for segments, size in _split(run):
             remaining -= size
-            start = len(blobs)
-            encode_into(segments, blobs, start)
-            packs.append((key, segments[-1].end, remaining, start + 1, len(blobs) - start))
-    db.execute(
-        """
-        INSERT INTO packs SELECT streams.key, json_extract(value, '$[1]'),
-            size - json_extract(value, '$[2]'),
-            substr(?, json_extract(value, '$[3]'), json_extract(value, '$[4]'))
-        FROM json_each(?) CROSS JOIN streams ON streams.key = json_extract(value, '$[0]')
-        """,
-        (blobs, as_json(packs)),
-    )
-    db.execute("DELETE FROM journal")
+            packs.append((key, segments[-1].end, remaining, msgpack.encode(segments)))
+    db.execute("DELETE FROM journal")  # first, so that the packs take its pages
+    sql = """
+        INSERT INTO packs SELECT key, column2, size - column3, column4
+        FROM ({rows}) CROSS JOIN streams ON key = column1
+    """
+    execute_for(db, sql, packs)
 
 
 def trim(db: sqlite3.Connection, key: int, excess: int, end: int) -> None:
@@ -90,7 +80,7 @@ def trim(db: sqlite3.Connection, key: int, excess: int, end: int) -> None:
     db.execute("DELETE FROM packs WHERE stream = ? AND next <= ?", (key, first))
 
 
-class Segments:
+class SegmentCache:
     """Reads segments for one connection, which keeps a copy of the journal."""
 
     def __init__(self) -> None:
