@@ -23,8 +23,12 @@ def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
             from midstream.stores import redis
 
             return redis.factory(url, limits)
+        case "postgresql" | "postgres":
+            from midstream.stores import postgres
+
+            return postgres.factory(url, limits)
     # The URL is not quoted, since it may hold a password.
     raise InvalidStore(
-        "a store's URL begins with memory://, sqlite:///, redis://, rediss://, "
+        "a store's URL begins with memory://, sqlite:///, postgresql://, redis://, rediss://, "
         "redis+cluster:// or rediss+cluster://"
     )
