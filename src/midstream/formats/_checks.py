@@ -14,6 +14,9 @@ from midstream.llm.checking import AnswerCheck, dialect_by_signature
 from midstream.sse.fields import Fields, parse_frame
 from midstream.sse.payloads import DONE, MAX_EVENT_LINES, json_or_none
 
+# Longer data has something to say, and is not parsed just to find that out.
+_MAX_FILLER_BYTES: Final = 16 * 1024
+
 _HEARTBEAT: Final = re.compile(r"ping|heartbeat|keep[-_]?alive", re.IGNORECASE)
 
 
@@ -94,8 +97,18 @@ def is_done(frame: bytes) -> bool:
     return (fields_of(frame).data or b"").strip() == DONE
 
 
+def is_aside(frame: bytes) -> bool:
+    """Whether a frame is an app's own text between an answer's events, which no reader takes."""
+    fields = fields_of(frame)
+    if fields.data is None or fields.error is not None or fields.event == b"error":
+        return False
+    return not fields.data.lstrip().startswith((b"{", b"["))
+
+
 def kind_by_signature(payload: bytes) -> str | None:
     """The kind whose full signature an event's data has."""
+    if not payload.lstrip().startswith(b"{"):
+        return None
     if dialect := dialect_by_signature(payload):
         return dialect
     event = _as_object(json_or_none(payload) if b"RUN_STARTED" in payload else None)
@@ -108,17 +121,19 @@ def is_empty_chat_chunk(payload: bytes) -> bool:
 
     Some gateways send one before an answer in another dialect, so it does not settle the kind.
     """
-    choices = _as_object(json_or_none(payload)).get("choices")
+    choices = _small_object(payload).get("choices")
     return type(choices) is list and any(
         type(_as_object(choice).get("delta")) is dict for choice in choices
     )
 
 
-def is_heartbeat(fields: Fields) -> bool:
-    data = (fields.data or b"").strip()
-    value = json_or_none(data)
-    name = (fields.event or b"").decode(errors="replace") or _as_object(value).get("type")
-    return not data or value == {} or _HEARTBEAT.fullmatch(str(name)) is not None
+def is_filler(fields: Fields) -> bool:
+    """Whether an event says nothing: a ping, or a chunk without choices, such as Azure's first."""
+    data = fields.data or b""
+    event = _small_object(data)
+    name = (fields.event or b"").decode(errors="replace") or str(event.get("type"))
+    is_empty = data.strip() in (b"", b"{}") or event.get("choices") == []
+    return is_empty or _HEARTBEAT.fullmatch(name) is not None
 
 
 def clients_see_error(format: Format, fields: Fields) -> bool:
@@ -137,7 +152,14 @@ def clients_see_error(format: Format, fields: Fields) -> bool:
             # Python's SDK looks at the first member alone, and JavaScript's at the code.
             code = _as_object(event.get("error")).get("code")
             return type(code) is int and 400 <= code < 600 and next(iter(event)) == "error"
+        case "interactions":
+            return "event_type" in event
     return True
+
+
+def _small_object(payload: bytes) -> dict[str, Any]:
+    worth_parsing = len(payload) <= _MAX_FILLER_BYTES and payload.lstrip().startswith(b"{")
+    return _as_object(json_or_none(payload) if worth_parsing else None)
 
 
 def _as_object(value: Any) -> dict[str, Any]:

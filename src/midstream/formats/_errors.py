@@ -18,10 +18,11 @@ from midstream.sse.encoding import encode_json, to_field
 
 ErrorForm: TypeAlias = Callable[[str, str], bytes]
 
-CANCELLED: Final = "stream_cancelled"
+_CANCELLED: Final = "stream_cancelled"
+_ERROR_NAME: Final = b"event: error\n"
 
 # By an error's type, the HTTP status and the name of the google.rpc code.
-_GOOGLE_CODES: Final = {CANCELLED: (499, "CANCELLED"), wire.READER_DROPPED: (503, "UNAVAILABLE")}
+_GOOGLE_CODES: Final = {_CANCELLED: (499, "CANCELLED"), wire.READER_DROPPED: (503, "UNAVAILABLE")}
 
 
 def write_error(
@@ -29,14 +30,13 @@ def write_error(
 ) -> bytes:
     """The complete bytes of an error for one reader of a stream whose kind has `form`."""
     if audience.google or audience.data_only:
-        frames = _for_google(form, type, message)
+        form = form if form in (gemini, interactions) else _either_google_api
     elif audience.agent_session:
-        frames = _then_raise(_agent_session(type, message), type, message)
-    else:
-        frames = form(type, message)
+        form = _agent_session
+    frame = form(type, message)
     if audience.data_only:
-        return frames.removeprefix(b"event: error\n") + b"\n\n"
-    return close_frame(frames, id)
+        return frame.removeprefix(_ERROR_NAME) + b"\n\n"
+    return close_frame(frame, id)
 
 
 def close_frame(frame: bytes, id: str | None) -> bytes:
@@ -78,7 +78,7 @@ def interactions(type: str, message: str) -> bytes:
 
 def ai_sdk(type: str, message: str) -> bytes:
     # Older versions refuse a part with any other member.
-    if type == CANCELLED:
+    if type == _CANCELLED:
         return b'data: {"type":"abort"}'
     text = f"{message} ({type})" if type == wire.READER_DROPPED else message
     return b"data: " + dump({"type": "error", "errorText": text})
@@ -89,18 +89,18 @@ def ag_ui(type: str, message: str) -> bytes:
 
 
 def _agent_session(type: str, message: str) -> bytes:
+    """The session's own error event, and then a frame that is not JSON.
+
+    The SDKs hand the first to the caller's loop like any other event, and a loop that looks only
+    for text would take the stream for whole. The second is the only thing that they raise on.
+    """
     error = {"type": type, "message": message, "code": type}
-    return _named({"error": error, "type": "error", "event_id": type, "session_id": ""})
+    event = _named({"error": error, "type": "error", "event_id": type, "session_id": ""})
+    return b"%b\n\ndata: error %b" % (event, dump(error))
 
 
-def _for_google(form: ErrorForm, type: str, message: str) -> bytes:
-    if form is gemini:
-        return gemini(type, message)
-    if form is interactions:
-        return _then_raise(interactions(type, message), type, message)
-    # The request may be for either API.
-    either = _named({"error": _google_error(type, message), "event_type": "error"})
-    return _then_raise(either, type, message)
+def _either_google_api(type: str, message: str) -> bytes:
+    return _named({"error": _google_error(type, message), "event_type": "error"})
 
 
 def _google_error(type: str, message: str) -> dict[str, object]:
@@ -109,14 +109,5 @@ def _google_error(type: str, message: str) -> dict[str, object]:
     return {"type": type, "message": message, "code": code, "status": status}
 
 
-def _then_raise(frame: bytes, type: str, message: str) -> bytes:
-    """Follow an error with data that is not JSON.
-
-    Agent sessions and Interactions hand an error event to the caller's loop like any other, and a
-    loop that looks only for text would take the stream for whole. They do raise on such data.
-    """
-    return b"%b\n\ndata: error %b: %b" % (frame, dump(type)[1:-1], dump(message))
-
-
 def _named(data: object) -> bytes:
-    return b"event: error\ndata: " + dump(data)
+    return _ERROR_NAME + b"data: " + dump(data)

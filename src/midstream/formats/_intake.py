@@ -2,7 +2,7 @@
 
 Nearly every chunk of a live stream is one *ordinary* frame: a `data:` line, perhaps after an
 `event:` line. Such a chunk goes straight to the judge. Any other goes through the framer, and a
-frame that is not ordinary is sorted into the lines to keep and the rest. The rest may be an id, an
+frame that is not ordinary is sorted into the lines to keep and the rest. The rest may be an
 `error:` line, a damaged piece of an answer, or a body that was never an event stream.
 """
 
@@ -11,7 +11,7 @@ from typing import Final
 
 from midstream.errors import EventTooLarge
 from midstream.formats._checks import fields_of, is_done, is_empty_chat_chunk, kind_by_signature
-from midstream.formats._judge import Fault, Judge, upstream_error
+from midstream.formats._judge import MAX_MESSAGE_LENGTH, Fault, Judge, upstream_error
 from midstream.formats._kinds import PLAIN, Format
 from midstream.formats.agents import AgentFormat
 from midstream.sse.framing import CR, LF, Chunk, Framer
@@ -30,10 +30,11 @@ _COLON: Final = ord(":")
 
 # Each of these matches a line together with the LF before it.
 _KEPT_LINE: Final = re.compile(rb"\n(?:data|event|retry)(?![^:\n]).*")
-_OTHER_LINE: Final = re.compile(rb"\n(?!:|(?:data|event|retry)(?![^:\n])).+")
-_ID_LINE: Final = re.compile(rb"\nid(?![^:\n]).*")
-_NAMING_ID: Final = re.compile(rb"\nid: ?+[^\0\n]++(?!\0)")
+_OTHER_LINE: Final = re.compile(rb"\n(?!:|(?:data|event|retry|id)(?![^:\n])).+")
 _ERROR_LINE: Final = re.compile(rb"\nerror(?![^:\n]):? ?(.*)")
+
+# An id that the standard takes, and that is not empty.
+_ID_LINE: Final = re.compile(rb"^id: ?+[^\0\n]++$", re.MULTILINE)
 
 _TOO_LARGE: Final = "An event of the stream is larger than the server's limit."
 _NOT_UTF8: Final = "The agent sent an event that is not valid UTF-8."
@@ -63,7 +64,7 @@ class Intake:
         self._between_events = False
         self._saw_id = False
         self._retry = b""  # from a frame without data, to go out with the next event
-        self._text = b""  # the start of what came before the first event and was no field
+        self._text = b""  # the start of the lines since the last event that are no fields
         self._last = b""
 
     @property
@@ -104,12 +105,10 @@ class Intake:
         cut = False
         for last in self._framer.finish():
             for frame in self._mended(last):
-                cut = self._is_half_written(frame)
-                if not cut:
+                cut = self._is_cut(frame)
+                if not (cut and _has_data(_sort_lines(frame)[0])):
                     self._take(frame, events)
-        if self.fault is None and self.own_ids is None and self._text.strip():
-            self.fault = _no_events(self._text)
-        self.fault = self.fault or self.judge.fault(cut)
+        self.fault = self.fault or self._verdict(cut)
         return events
 
     def _push_any(self, chunk: Chunk) -> list[bytes]:
@@ -126,7 +125,7 @@ class Intake:
             chunk[-2:] == b"\n\n"
             and self.own_ids is not None
             and self.fault is None
-            and not (self._retry or self._needs_utf8)
+            and not (self._retry or self._text or self._needs_utf8)
         )
         return events
 
@@ -152,15 +151,14 @@ class Intake:
         return [frame]
 
     def _take(self, frame: bytes, events: list[bytes]) -> None:
-        kept, others = _sort_lines(frame)
-        self._saw_id = self._saw_id or _NAMING_ID.search(others) is not None
-        has_data = _has_data(kept)
-        if has_data:
+        kept, text = _sort_lines(frame)
+        if self.own_ids is None and not self._saw_id:
+            self._saw_id = frame.find(b"id:") >= 0 and _ID_LINE.search(frame) is not None
+        if _has_data(kept):
             self._keep(kept, events)
         elif (retry := fields_of(kept).retry) is not None:
             self._retry = b"retry: %d\n" % retry
 
-        text = _ID_LINE.sub(b"", others)
         if not text or self.fault is not None:
             return
         # Clients skip both kinds of error, and would take the failed answer for a whole one.
@@ -168,8 +166,8 @@ class Intake:
             self.fault = upstream_error(error_message(report[1]))
         elif is_error_body(text):
             self.fault = upstream_error(error_message(text))
-        elif self.own_ids is None:
-            self._text = (self._text + text)[:EXPLAINED_BYTES]
+        elif not _has_data(kept):
+            self._text += text[: EXPLAINED_BYTES - len(self._text)]
 
     def _keep(self, frame: bytes, events: list[bytes]) -> None:
         if self.fault is not None:
@@ -181,22 +179,28 @@ class Intake:
             self.own_ids = self._saw_id
         if self.judge.admit(frame):
             events.append(self._retry + frame)
-            self._retry, self._last = b"", frame
+            self._retry, self._text, self._last = b"", b"", frame
 
-    def _is_half_written(self, frame: bytes) -> bool:
-        """Whether the frame at which the source stopped is a fragment. Only JSON can show that."""
+    def _is_cut(self, frame: bytes) -> bool:
+        """Whether the frame at which an answer stopped is a fragment. Of others, nobody knows."""
         if self.judge.format is PLAIN and self.judge.fault(cut=True) is None:
             return False
-        kept, others = _sort_lines(frame)
+        kept, text = _sort_lines(frame)
         fields = fields_of(kept)
         if fields.data is None:
-            # The first letters of a field's name, or a field that data was to follow.
-            stub = others.strip()
-            is_stub = bool(stub) and (b"data".startswith(stub) or b"event".startswith(stub))
-            return is_stub or (fields.event is not None and not others)
-        if fields.event == b"error" and fields.data.lstrip()[:1] not in (b"", b"{"):
-            return False
-        return not is_whole(fields.data)
+            return bool(kept or text.strip())
+        is_error_text = fields.event == b"error" and fields.data.lstrip()[:1] not in (b"", b"{")
+        return not (is_error_text or is_whole(fields.data))
+
+    def _verdict(self, cut: bool) -> Fault | None:
+        fault = self.judge.fault(cut)
+        text = self._text.strip()
+        if text and self.own_ids is None:
+            return _in_upstreams_words(text, explain_body(text))
+        # A gateway may say why it breaks off. Shorter text is a field's name, cut.
+        if fault is not None and not fault.logged and len(text) > len(b"event"):
+            return _in_upstreams_words(text, fault.cause)
+        return fault
 
 
 def _is_ordinary(frame: bytes) -> bool:
@@ -209,7 +213,7 @@ def _has_data(kept: bytes) -> bool:
 
 
 def _sort_lines(frame: bytes) -> tuple[bytes, bytes]:
-    """The lines that a log keeps, and the others, each of those after an LF. Comments go."""
+    """The lines that a log keeps; and, each after an LF, those that are no comment or id."""
     kept: list[bytes] = []
     others: list[bytes] = []
     start = 0
@@ -240,13 +244,13 @@ def _is_utf8(frame: bytes) -> bool:
     return True
 
 
-def _no_events(text: bytes) -> Fault:
-    """The fault of a body that holds something other than events, with the upstream's words."""
-    text = text.strip()
+def _in_upstreams_words(text: bytes, cause: str) -> Fault:
+    """The fault of a source that sent `text` instead of events."""
     if is_error_body(text):
         return upstream_error(error_message(text))
-    cause = explain_body(text)
     words = text.decode(errors="replace")
-    if text.startswith((b"{", b"[")):
-        words = f"The upstream sent JSON instead of an event stream: {words}"
-    return Fault("upstream_error", upstream_error(words).message, cause)
+    if "\0" in words:
+        words = cause  # It is compressed, or UTF-16.
+    elif text.startswith((b"{", b"[")):
+        words = f"The upstream sent JSON instead of events: {words}"
+    return Fault("upstream_error", words[:MAX_MESSAGE_LENGTH], cause)

@@ -1,8 +1,11 @@
 """Follow one stream's frames, to say whether it is whole when its source stops.
 
-A judge is in one of three states. It starts out *looking* for a signature in the first few events,
-and keeps them. Once one has it, the judge is *following*: that kind's check gets the kept events
-and every later one. If none has, the judge is *off*, and the stream is whole whenever it stops.
+A judge is in one of three states. It starts out *looking* for a signature in the first few events.
+Once one has it, the judge is *following*: that kind's check gets every frame from there on. If none
+has, the judge is *off*, and the stream is whole wherever it stops.
+
+A check is as strict as its reader, but an event that the reader refuses still reaches the clients,
+so the judge goes on after one. Only broken JSON fails the answer, since a piece of it is lost.
 """
 
 from dataclasses import dataclass
@@ -13,9 +16,10 @@ from midstream.formats._checks import (
     check_for,
     clients_see_error,
     fields_of,
+    is_aside,
     is_done,
     is_empty_chat_chunk,
-    is_heartbeat,
+    is_filler,
     kind_by_signature,
 )
 from midstream.formats._kinds import PLAIN, Format, format_of
@@ -77,11 +81,11 @@ class Judge:
         self._strangers = 0
         # While looking: an empty chat chunk, which counts as the signature if no other follows.
         self._chat_opening: bytes | None = None
-        self._end_marked = False
+        self._end_marked = False  # by a mark that came when the answer was whole
         self._failure: Fault | None = None
-        # What a check knew when it had to be replaced.
+        # A check that has refused an event is replaced, and the new one has missed the start.
+        self._lost_track = False
         self._model = ""
-        self._was_whole = False
 
     @property
     def model(self) -> str:
@@ -92,7 +96,9 @@ class Judge:
     def whole(self) -> bool:
         """Whether the stream is of a known kind, and whole if it stops here."""
         check = self._check
-        return check is not None and self._failure is None and (check.whole or self._was_whole)
+        if check is None or self._failure is not None:
+            return False
+        return check.whole or (self._lost_track and self._end_marked)
 
     @property
     def over(self) -> bool:
@@ -108,6 +114,8 @@ class Judge:
         check = self._check
         if check is None:
             return not self.watching or self._look(frame)
+        if frame.find(b"data: {") < 0 and is_aside(frame):
+            return True
         check.see(frame)
         if check.over or check.error is not None or check.unreadable is not None:
             return self._weigh(check, frame)
@@ -135,7 +143,7 @@ class Judge:
         if is_empty_chat_chunk(payload):
             self._chat_opening = frame
             self._fillers += 1
-        elif is_heartbeat(fields):
+        elif is_filler(fields):
             self._fillers += 1
         elif self._chat_opening is not None and _concludes_chat(frame):
             return self._follow("chat", frame)
@@ -168,18 +176,18 @@ class Judge:
             return True
         if not check.over:
             return True
-        self._end_marked = True
-        if self.whole or not self._check_endings or not _stops_readers(self.format):
+        self._end_marked = check.whole or self._lost_track
+        # An agent's clients read on after a turn's last event.
+        if self.whole or not self._check_endings or isinstance(self.format, AgentFormat):
             return True
         return self._failure is not None and self._failure.logged
 
     def _pass_over(self, check: Check, frame: bytes) -> None:
-        """Go on after data that the reader refuses. Only a damaged part fails the answer."""
         data = (fields_of(frame).data or b"").lstrip()
-        if self._failure is None and data.startswith(b"{") and json_or_none(data) is None:
+        is_broken = data.startswith(b"{") and json_or_none(data) is None
+        if is_broken and self._failure is None and not self._end_marked:
             self._failure = Fault("stream_failed", _DAMAGED, check.unreadable or "")
-        self._model = self.model
-        self._was_whole = self._end_marked
+        self._lost_track, self._model = True, self.model
         self._check = check_for(self.format)
 
 
@@ -188,8 +196,3 @@ def _concludes_chat(frame: bytes) -> bool:
     check = check_for(format_of("chat"))
     check.see(frame)
     return is_done(frame) or check.error is not None
-
-
-def _stops_readers(format: Format) -> bool:
-    """Whether the clients of a kind read nothing after its end mark."""
-    return not isinstance(format, AgentFormat) and format.kind != "ag-ui"

@@ -26,7 +26,7 @@ class Format(Protocol):
     def error_event(self, type: str, message: str, id: str | None, audience: Audience) -> bytes:
         """The complete bytes of a failure, or of a cancellation for `stream_cancelled`.
 
-        The `id:` line comes last. For readers that raise on no event, there are two frames.
+        The `id:` line comes last. An agent session's reader gets two frames.
         """
 
 
