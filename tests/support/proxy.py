@@ -18,6 +18,12 @@ RESET = "reset"  # The same, by a TCP reset.
 STALL = "stall"  # The connection stays open and nothing more comes.
 CLOSE = "close"  # The body ends in a well-formed way at any byte.
 
+IN_REQUEST = "in request"  # The backend gets the request's head and a part of its body.
+BEFORE_HEADERS = "before headers"  # The backend gets the whole request, and loses its client.
+IN_HEADERS = "in headers"  # The connection closes at any byte of the response's head.
+BAD_GATEWAY = "bad gateway"  # The backend gets the whole request, and the client a 502.
+EARLY = (IN_REQUEST, BEFORE_HEADERS, IN_HEADERS, BAD_GATEWAY)
+
 
 class Seen(NamedTuple):
     method: str
@@ -38,13 +44,16 @@ class FaultyProxy:
     These three and `backends` can be changed at any time. A backend that is down is skipped, and
     one that drops its connection has the client's dropped too.
 
+    Before that, each request of any kind draws from `early`: one of `EARLY`, or `None` to pass.
+
     `counts` has the faults by kind, and `requests` a `Seen` for every request.
     """
 
-    def __init__(self, *backends, faults=(CUT,), after=(0, 2000), limit=None, seed=0):
+    def __init__(self, *backends, faults=(CUT,), after=(0, 2000), early=(), limit=None, seed=0):
         self.backends = list(backends)
         self.faults = faults
         self.after = after
+        self.early = early
         self.limit = limit
         self.counts = Counter()
         self.requests = []
@@ -69,7 +78,7 @@ class FaultyProxy:
     async def _run(self):
         self._loop = asyncio.get_running_loop()
         self._stop = asyncio.Event()
-        server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
         self.port = server.sockets[0].getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self._ready.set()
@@ -92,11 +101,23 @@ class FaultyProxy:
             return False
         headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         self.requests.append(Seen(request.method.decode(), request.target.decode(), headers))
+        early = self._random.choice(self.early) if self.early and self._may_break() else None
+        if early:
+            self.counts[early] += 1
         backend = await self._connect()
         try:
+            if early == IN_REQUEST:
+                wire = backend.http.send(request)
+                if isinstance(body := await client.receive(), h11.Data):
+                    part = body.data[: self._random.randrange(len(body.data))]
+                    backend.writer.write(wire + backend.http.send(h11.Data(part)))
+                return False
             await backend.send(request)
             while client.http.their_state is h11.SEND_BODY:
                 await backend.send(await client.receive())
+            if early:
+                await self._break_early(early, backend, client)
+                return False
             # A client sends nothing while it waits for a response, so a read ends when it leaves.
             left = asyncio.create_task(client.reader.read(1))
             answered = asyncio.create_task(self._answer(backend, client))
@@ -105,12 +126,21 @@ class FaultyProxy:
             finally:
                 left.cancel()
                 answered.cancel()
-                early, _ = await asyncio.gather(left, answered, return_exceptions=True)
-            if isinstance(early, bytes):
-                client.http.receive_data(early)
+                next_request, _ = await asyncio.gather(left, answered, return_exceptions=True)
+            if isinstance(next_request, bytes):
+                client.http.receive_data(next_request)
             return client.http.our_state is h11.DONE
         finally:
             backend.writer.close()
+
+    async def _break_early(self, fault, backend, client):
+        if fault == IN_HEADERS:
+            head = client.http.send(await backend.receive())
+            client.writer.write(head[: self._random.randrange(1, len(head))])
+        elif fault == BAD_GATEWAY:
+            headers = [("content-length", "11"), ("connection", "close")]
+            await client.send(h11.Response(status_code=502, headers=headers))
+            await client.send(h11.Data(b"Bad Gateway"))
 
     async def _connect(self):
         first = next(self._turns)
