@@ -1,6 +1,7 @@
 """What the resuming client adds to an SDK's CPU time on a stream that is not cut.
 
 The server is another process, and sends each event as an HTTP chunk of its own or many at once.
+A provider's stream has no ids, and the client judges how it ends.
 The goal of under 15% more is a ratio of 0.87.
 """
 
@@ -21,16 +22,21 @@ from tests.support.models import FRAMES, MESSAGES, WORDS
 GOAL = 0.87
 HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n"
-    b"connection: close\r\nmidstream-location: ?midstream=ms_0123456789abcdefghijkl\r\n\r\n"
+    b"connection: close\r\n"
 )
+STREAM_ID = b"ms_" + b"5f" * 16
 CHAT, MESSAGES_PATH = "/v1/chat/completions", "/v1/messages"
 
 
-def response(path: str, words: int, per_chunk: int) -> bytes:
+def response(path: str, words: int, per_chunk: int, resumable: bool) -> bytes:
     frames = FRAMES[path]([WORDS[index % len(WORDS)] for index in range(words)])
-    frames = [b"id: ms_0123456789abcdefghijkl:%d\n%b" % pair for pair in enumerate(frames)]
+    head, ending = HEAD, []
+    if resumable:
+        head += b"midstream-location: ?midstream=%b\r\n" % STREAM_ID
+        ending = [b": end\n"]
+        frames = [b"%bid: %b:%d\n\n" % (f[:-1], STREAM_ID, seq) for seq, f in enumerate(frames)]
     chunks = [b"".join(frames[at : at + per_chunk]) for at in range(0, len(frames), per_chunk)]
-    return HEAD + b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in [*chunks, b": end\n", b""])
+    return head + b"\r\n" + b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in [*chunks, *ending, b""])
 
 
 def serve(listener: socket.socket, answer: bytes) -> None:
@@ -84,14 +90,16 @@ def contender(
 def run(options: Options) -> Iterator[Row]:
     long = options.size(4000)
     shapes = {
-        "an event a chunk": (long, 1, 1),
-        "64 events a chunk": (long, 64, 1),
-        "answers of 50 events": (50, 1, options.size(40)),
+        "an event a chunk": (long, 1, 1, True),
+        "64 events a chunk": (long, 64, 1, True),
+        "answers of 50 events": (50, 1, options.size(40), True),
+        "straight at a provider": (long, 1, 1, False),
     }
     kinds = {"sync": (Client, httpx2.Client), "async": (AsyncClient, httpx2.AsyncClient)}
     for sdk, path in ("openai", CHAT), ("anthropic", MESSAGES_PATH):
-        for shape, (words, per_chunk, calls) in shapes.items():
-            with server(response(path, words, per_chunk)) as url, asyncio.Runner() as loop:
+        for shape, (words, per_chunk, calls, resumable) in shapes.items():
+            answer = response(path, words, per_chunk, resumable)
+            with server(answer) as url, asyncio.Runner() as loop:
                 for kind, (ours, plain) in kinds.items():
                     yield compare(
                         options,

@@ -15,7 +15,7 @@ SILENCE = httpx2.ReadTimeout("timed out")
 
 
 def frames(*seqs, stream_id="ms_1"):
-    return b"".join(f"id: {stream_id}:{seq}\ndata: é{seq}\n\n".encode() for seq in seqs)
+    return b"".join(f"data: é{seq}\nid: {stream_id}:{seq}\n\n".encode() for seq in seqs)
 
 
 class Steps(httpx2.SyncByteStream, httpx2.AsyncByteStream):

@@ -1,4 +1,4 @@
-from midstream.client._backoff import MAX_DELAY, Backoff
+from midstream.client.policy._retries import MAX_DELAY, Backoff
 
 
 def outage(backoff, now=1000.0):

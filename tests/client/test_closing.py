@@ -207,25 +207,12 @@ class TestWaysToLeave:
         asyncio.run(main())
 
 
-def test_a_cancellation_that_fails_is_logged_and_not_raised(caplog):
-    def answer(request):
-        if request.method == "DELETE":
-            raise httpx2.ConnectError("refused")
-        return resumable(frames(0))
-
-    with (
-        Client(transport=httpx2.MockTransport(answer)) as client,
-        client.stream("POST", "http://a"),
-    ):
-        pass
-    assert "could not be cancelled: ConnectError" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("outcomes", "logged"),
     [
         ([httpx2.ReadError("reset"), 502, 204], False),
         ([503, 503, 503], True),
+        ([httpx2.ConnectError("refused")] * 3, True),
         ([httpx2.ReadTimeout("slow")], True),
         ([403], True),
         ([404], False),

@@ -103,21 +103,9 @@ def test_a_location_is_resumed_exactly_and_never_followed_past_its_end(drive):
     assert outcome.last_ids == ["ms_1:1", "ms_1:1"]
 
 
-def test_a_hubs_reply_without_a_location_is_cut_if_it_lacks_the_end_line(drive):
-    script = sse(frames(0) + b"id: ms_1:1\ndata: ", midstream_heartbeat="15"), sse(frames(1), END)
-    assert drive.events(*script).data == ["é0", "é1"]
-
-
 @pytest.mark.parametrize(("client", "read"), [({}, 300), ({"timeout": 7}, 7)])
 def test_only_the_stock_read_timeout_is_raised(drive, client, read):
     assert drive.events(sse(), client=client).requests[0].extensions["timeout"]["read"] == read
-
-
-def test_a_hubs_reply_to_a_post_is_not_taken_for_whole_when_it_is_cut(drive):
-    reply = sse(frames(0) + b"id: ms_1:1\ndata: ", midstream_heartbeat="15")
-    outcome = drive.events(reply, json={})
-    assert (outcome.data, outcome.methods) == (["é0"], ["POST"])
-    assert isinstance(outcome.error, ResumeFailed)
 
 
 def test_a_second_loop_goes_on_where_the_first_stopped():

@@ -1,6 +1,6 @@
 import pytest
 
-from midstream.client._endings import is_last_frame
+from midstream.client.policy._endings import is_last_frame
 from midstream.sse import split_frames
 from tests.support.environment import shared
 from tests.support.models import WORDS, anthropic_frames, chat_frames, responses_frames

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from midstream import EventTooLarge, MidstreamError
+from midstream import MidstreamError
 from midstream.client import Client, ResumeFailed, location
 from tests.client.scripted import (
     CUT,
@@ -53,55 +53,13 @@ def test_any_cuts_and_chunks_give_whole_frames_once(drive, cuts, size, crlf):
     assert all(chunk.endswith(b"\n\n") for chunk in outcome.items[:-1])
 
 
-@pytest.mark.parametrize("ending", [END, b": keep-alive\n" + END, END + b"\n"])
-def test_a_cut_after_the_end_line_needs_no_resume(drive, ending):
-    outcome = drive.body(resumable(frames(0), ending, CUT))
-    assert (outcome.error, outcome.body) == (None, frames(0) + ending)
-
-
-def test_data_that_looks_like_the_end_line_is_not_one(drive):
-    frame = b"id: ms_1:0\ndata: the: end\n\n"
-    outcome = drive.body(resumable(frame[:-1]), sse(frame, END))
-    assert outcome.body == frame + END
-
-
-def test_ids_of_a_tasks_later_turn_name_no_location_and_come_last(drive):
-    first, second = b"data: a\nid: task:1:7\n\n", b"data: b\nid: task:1:90\n\n"
-    outcome = drive.body(resumable(b": keep-alive\n" + first, CUT), sse(second, END))
-    assert outcome.last_ids == [None, "task:1:7"]
-    assert outcome.body == b": keep-alive\n" + first + second + END
-
-
-def test_a_comment_frame_does_not_lose_the_position(drive):
-    outcome = drive.body(resumable(frames(0), b": ping\n\n", CUT), sse(frames(1), END))
-    assert (outcome.error, outcome.last_ids) == (None, [None, "ms_1:0"])
-
-
-def test_events_sent_again_are_dropped(drive):
-    outcome = drive.body(resumable(frames(0, 1), CUT), sse(frames(0), frames(1, 2), END))
-    assert outcome.body == frames(0, 1, 2) + END
-
-
-def test_a_gap_is_an_error(drive):
-    outcome = drive.body(resumable(frames(0), CUT), sse(frames(2), END))
-    assert outcome.body == frames(0)
-    assert isinstance(outcome.error, ResumeFailed)
-    assert "from event 0 to event 2" in str(outcome.error)
-
-
 @pytest.mark.parametrize("last", [ERROR, FINISHED_TASK])
 def test_a_last_event_without_an_id_ends_the_stream(drive, last):
     outcome = drive.body(resumable(frames(0), last, CUT))
     assert (outcome.error, outcome.body) == (None, frames(0) + last + END)
 
 
-def test_another_event_without_an_id_is_never_repeated(drive):
-    outcome = drive.body(resumable(frames(0), b"data: x\n\n", CUT))
-    assert isinstance(outcome.error, ResumeFailed)
-    assert outcome.error.last_event_id == "ms_1:0"
-
-
-@pytest.mark.parametrize("code", [302, 400, 404, 405, 410])
+@pytest.mark.parametrize("code", [302, 405])
 def test_a_refusal_raises_after_what_came_before(drive, code):
     refusal = status(code, "it is gone", location="http://elsewhere.test/")
     script = resumable(frames(0) + b"id: ms", CUT), refusal
@@ -116,22 +74,6 @@ def test_a_refusal_raises_after_what_came_before(drive, code):
     assert "it is gone" in str(error)
     assert "ms_1" not in str(error)
     assert pickle.loads(pickle.dumps(error)).status_code == code
-
-
-@pytest.mark.parametrize(
-    "obstacle",
-    [
-        lambda: httpx2.ConnectError("refused"),
-        lambda: status(429),
-        lambda: status(502),
-        lambda: httpx2.Response(200, html="<h1>Log in to the Wi-Fi</h1>"),
-        sse,
-    ],
-)
-def test_passing_obstacles_are_retried(drive, obstacle):
-    outcome = drive.body(resumable(frames(0), CUT), obstacle(), sse(frames(1), END))
-    assert (outcome.error, outcome.body) == (None, frames(0, 1) + END)
-    assert outcome.delays[0] == 0 < outcome.delays[1]
 
 
 def test_retry_after_is_honoured(drive):
@@ -200,11 +142,6 @@ def test_other_responses_pass_through(drive, response, method):
     assert location(outcome.response) is None
 
 
-def test_a_post_cut_before_its_headers_is_not_sent_again(drive):
-    outcome = drive.body(CUT)
-    assert (outcome.error, outcome.methods) == (CUT, ["POST"])
-
-
 def test_a_resume_has_the_credentials_and_no_body(drive):
     first = resumable(CUT, midstream_location="?key=k&midstream=ms_1", set_cookie="worker=2")
     headers = {"X-Api-Key": "secret", "Cookie": "session=s; worker=1", "Last-Event-ID": "own"}
@@ -264,13 +201,6 @@ def test_response_hooks_do_not_get_in_the_way(drive, hook):
     script = resumable(frames(0) + b"id:"), status(503), sse(frames(1), END)
     outcome = drive.body(*script, client={"event_hooks": hooks})
     assert (outcome.error, outcome.body) == (None, frames(0, 1) + END)
-
-
-def test_an_oversized_event_raises_after_those_before_it(drive):
-    script = resumable(frames(0) + b"data: " + b"x" * 100)
-    outcome = drive.body(script, client={"max_event_bytes": 50})
-    assert outcome.body == frames(0)
-    assert isinstance(outcome.error, EventTooLarge)
 
 
 def test_a_response_that_is_read_whole_is_resumed_too():

@@ -59,8 +59,7 @@ class Source:
             import httpx2
 
         from midstream.client import Client
-        from midstream.client._http import describe
-        from midstream.client._policy import EVENTS
+        from midstream.client.policy import EVENTS, Outcome, describe
 
         begun = False
 
@@ -79,7 +78,7 @@ class Source:
         timeout = httpx2.Timeout(READ_TIMEOUT, connect=CONNECT_TIMEOUT)
         try:
             with (
-                Client(timeout=timeout, on_reconnect=on_reconnect) as client,
+                Client(timeout=timeout, on_reconnect=on_reconnect, check_endings=False) as client,
                 client.stream(
                     "GET" if self.body is None else "POST",
                     self.name,
@@ -91,7 +90,9 @@ class Source:
                 self.exhausted = response.status_code == 204
                 # Any content type will do: static servers do not know that of a recording.
                 if not response.is_success:
-                    raise Unreadable(describe(response, next(response.iter_bytes(), b"")))
+                    start = next(response.iter_bytes(), b"")
+                    refusal = Outcome(response.status_code, response.headers.raw, start)
+                    raise Unreadable(describe(refusal))
                 for chunk in response.iter_bytes():
                     begun = begun or b"data" in chunk
                     yield chunk

@@ -7,31 +7,82 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import anyio
 import httpx2
 
-from midstream.client._cursors import Gap
-from midstream.client._network import network_errors
-from midstream.client._policy import Resumption
-from midstream.errors import EventTooLarge
+from midstream.client._errors import AnswerTruncated, ResumeFailed
+from midstream.client._httpx import BREAKS, acancel, asend, cancel, outcome_of, send
+from midstream.client._sending import Sending
+from midstream.client.policy import Attempt, Resumption, Unresumable
+from midstream.errors import MidstreamError, StreamTruncated
+from midstream.formats import strip_for_google
 
 # How long a close waits for the line that marks the end, after an event that may be the last.
 LAST_LOOK = 0.2
 
-# Response hooks often raise for a status, which is then judged like any other.
-_BREAKS = (httpx2.RequestError, httpx2.HTTPStatusError, Gap)
 
-
-class _Body:
-    def __init__(self, first: httpx2.Response, policy: Resumption) -> None:
+class _BaseBody:
+    def __init__(self, sending: Sending, first: httpx2.Response, policy: Resumption) -> None:
         self._policy = policy
+        self._request = sending.sent
+        self._follow_ups = sending.follow_ups
+        self._for_caller = strip_for_google if sending.for_google and policy.is_midstream else bytes
         self._response: httpx2.Response | None = first
+        self._attempt: Attempt | None = None
         self._opened = time.monotonic()
         self._closed = False
         # Whether the caller holds the last frames, so that nobody is reading the connection.
         self._paused = False
         self.elapsed: timedelta | None = None
+
+    def _next_request(self) -> dict[str, Any]:
+        self._check_open()
+        assert self._attempt is not None
+        return self._follow_ups.build(self._attempt)
+
+    def _is_stream(self, response: httpx2.Response) -> bool:
+        """Take a response whose body is unread, and say whether that body is the stream."""
+        self._response = response
+        self._check_open()
+        # The transport looks the timeout up when it starts on the body.
+        extensions = response.request.extensions
+        extensions["timeout"] = {**extensions.get("timeout", {}), "read": self._policy.silence}
+        return outcome_of(response).is_stream
+
+    def _next_step(
+        self, response: httpx2.Response | None, error: Exception | None, excerpt: bytes
+    ) -> float | bytes:
+        """The wait before the next connection, or else the body's last bytes."""
+        self._check_open()
+        try:
+            step = self._policy.disconnected(outcome_of(response, error, excerpt), time.monotonic())
+        except MidstreamError as failure:
+            # A status error's text has the location in it.
+            raise failure from (error if isinstance(error, httpx2.RequestError) else None)
+        if step is None:
+            assert error is not None
+            raise error
+        if isinstance(step, Attempt):
+            self._attempt = step
+            return step.delay
+        return step
+
+    def _fail(self, error: MidstreamError) -> Iterator[bytes]:
+        """Yield what came before the policy's error, then raise that as one of httpx2's."""
+        while error.events:
+            yield self._for_caller(error.events.pop(0))
+        if isinstance(error, Unresumable):
+            raise ResumeFailed(
+                str(error),
+                request=self._request,
+                status_code=error.status,
+                last_event_id=error.last_event_id,
+            ) from error.__cause__
+        if isinstance(error, StreamTruncated):
+            raise AnswerTruncated(str(error), request=self._request) from error.__cause__
+        raise error
 
     def _check_open(self) -> None:
         if self._closed:
@@ -67,44 +118,45 @@ def _achunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
     return response.aiter_bytes()
 
 
-class Body(_Body, httpx2.SyncByteStream):
-    def __init__(self, client: httpx2.Client, first: httpx2.Response, policy: Resumption) -> None:
-        super().__init__(first, policy)
+class ResumingBody(_BaseBody, httpx2.SyncByteStream):
+    def __init__(
+        self, client: httpx2.Client, sending: Sending, first: httpx2.Response, policy: Resumption
+    ) -> None:
+        super().__init__(sending, first, policy)
         self._client = client
         self._chunks: Iterator[bytes] = iter(())
 
     def __iter__(self) -> Iterator[bytes]:
-        policy, feed = self._policy, self._policy.feed
-        while True:
-            error = None
-            try:
-                response = self._response = self._response or self._reconnect()
-                self._check_open()
-                self._chunks = _chunks_of(response)
-                if policy.connected(response):
-                    for chunk in self._chunks:
-                        if frames := feed(chunk):
-                            self._paused = True
-                            yield frames
-                            self._paused = False
-                            if self._closed:
-                                break
-                else:
-                    policy.refused(next(self._chunks, b""))
-            except _BREAKS as caught:
-                error = caught
-            except EventTooLarge as oversized:
-                while oversized.events:
-                    yield oversized.events.pop()
-                raise
+        feed, for_caller = self._policy.feed, self._for_caller
+        try:
+            while True:
+                response, error, excerpt = self._response, None, b""
+                try:
+                    response = response or send(self._client, self._next_request())
+                    self._chunks = _chunks_of(response)
+                    if self._is_stream(response):
+                        for chunk in self._chunks:
+                            if frames := feed(chunk):
+                                self._paused = True
+                                yield for_caller(frames)
+                                self._paused = False
+                                if self._closed:
+                                    break
+                    else:
+                        excerpt = next(self._chunks, b"")
+                except BREAKS as caught:
+                    error = caught
+                self._release()
+                step = self._next_step(response, error, excerpt)
+                if isinstance(step, bytes):
+                    ending = for_caller(step)
+                    break
+                time.sleep(step)
+        except MidstreamError as failure:
             self._release()
-            self._check_open()
-            delay = policy.disconnected(error, time.monotonic())
-            if delay is None:
-                break
-            time.sleep(delay)
-        if policy.ending:
-            yield policy.ending
+            yield from self._fail(failure)
+        if ending:
+            yield ending
 
     def close(self) -> None:
         if not self._mark_closed() or sys.is_finalizing():
@@ -117,18 +169,7 @@ class Body(_Body, httpx2.SyncByteStream):
                 self._look_for_end(connection)
         finally:
             self._release()
-        while self._policy.cancels:
-            attempt = self._policy.cancellation(self._client.cookies)
-            send, note = httpx2.Client.send, self._policy.cancellation_answered
-            try:
-                note(send(self._client, attempt.request, **attempt.options))
-            except Exception as error:
-                note(error)
-
-    def _reconnect(self) -> httpx2.Response:
-        self._check_open()
-        attempt = self._policy.next_attempt(self._client.cookies, time.monotonic())
-        return httpx2.Client.send(self._client, attempt.request, stream=True, **attempt.options)
+        cancel(self._client, self._follow_ups, self._policy.cancellation())
 
     def _release(self) -> None:
         response, self._response = self._response, None
@@ -139,7 +180,7 @@ class Body(_Body, httpx2.SyncByteStream):
         # A blocking read ends early only if its socket is shut.
         timer = threading.Timer(LAST_LOOK, _shut, [connection])
         # No thread can be started while the interpreter exits.
-        with suppress(RuntimeError, EventTooLarge, *_BREAKS):
+        with suppress(RuntimeError, MidstreamError, *BREAKS):
             timer.start()
             try:
                 any(map(self._settles, self._chunks))
@@ -163,71 +204,61 @@ def _shut(connection: socket.socket) -> None:
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
-class AsyncBody(_Body, httpx2.AsyncByteStream):
+class AsyncResumingBody(_BaseBody, httpx2.AsyncByteStream):
     def __init__(
-        self, client: httpx2.AsyncClient, first: httpx2.Response, policy: Resumption
+        self,
+        client: httpx2.AsyncClient,
+        sending: Sending,
+        first: httpx2.Response,
+        policy: Resumption,
     ) -> None:
-        super().__init__(first, policy)
+        super().__init__(sending, first, policy)
         self._client = client
         self._chunks: AsyncIterator[bytes] = first.aiter_bytes()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        policy, feed = self._policy, self._policy.feed
-        while True:
-            error = None
-            try:
-                response = self._response = self._response or await self._reconnect()
-                self._check_open()
-                self._chunks = _achunks_of(response)
-                if policy.connected(response):
-                    async for chunk in self._chunks:
-                        if frames := feed(chunk):
-                            self._paused = True
-                            yield frames
-                            self._paused = False
-                            if self._closed:
-                                break
-                else:
-                    policy.refused(await anext(self._chunks, b""))
-            except _BREAKS as caught:
-                error = caught
-            except EventTooLarge as oversized:
-                while oversized.events:
-                    yield oversized.events.pop()
-                raise
+        feed, for_caller = self._policy.feed, self._for_caller
+        try:
+            while True:
+                response, error, excerpt = self._response, None, b""
+                try:
+                    response = response or await asend(self._client, self._next_request())
+                    self._chunks = _achunks_of(response)
+                    if self._is_stream(response):
+                        async for chunk in self._chunks:
+                            if frames := feed(chunk):
+                                self._paused = True
+                                yield for_caller(frames)
+                                self._paused = False
+                                if self._closed:
+                                    break
+                    else:
+                        excerpt = await anext(self._chunks, b"")
+                except BREAKS as caught:
+                    error = caught
+                await self._release()
+                step = self._next_step(response, error, excerpt)
+                if isinstance(step, bytes):
+                    ending = for_caller(step)
+                    break
+                await anyio.sleep(step)
+        except MidstreamError as failure:
             await self._release()
-            self._check_open()
-            delay = policy.disconnected(error, time.monotonic())
-            if delay is None:
-                break
-            await anyio.sleep(delay)
-        if policy.ending:
-            yield policy.ending
+            for frames in self._fail(failure):
+                yield frames
+        if ending:
+            yield ending
 
     async def aclose(self) -> None:
         if not self._mark_closed():
             return
-        # A cancelled task closes its streams too, and their producers must hear of it.
         with anyio.CancelScope(shield=True):
             try:
                 if self._paused and self._policy.cancels:
                     await self._look_for_end()
             finally:
                 await self._release()
-            while self._policy.cancels:
-                attempt = self._policy.cancellation(self._client.cookies)
-                send, note = httpx2.AsyncClient.send, self._policy.cancellation_answered
-                try:
-                    note(await send(self._client, attempt.request, **attempt.options))
-                except Exception as error:
-                    note(error)
-
-    async def _reconnect(self) -> httpx2.Response:
-        self._check_open()
-        attempt = self._policy.next_attempt(self._client.cookies, time.monotonic())
-        send = httpx2.AsyncClient.send
-        with network_errors(attempt.request):
-            return await send(self._client, attempt.request, stream=True, **attempt.options)
+        await acancel(self._client, self._follow_ups, self._policy.cancellation())
 
     async def _release(self) -> None:
         response, self._response = self._response, None
@@ -239,7 +270,7 @@ class AsyncBody(_Body, httpx2.AsyncByteStream):
                     await self._chunks.aclose()
 
     async def _look_for_end(self) -> None:
-        with anyio.move_on_after(LAST_LOOK), suppress(RuntimeError, EventTooLarge, *_BREAKS):
+        with anyio.move_on_after(LAST_LOOK), suppress(RuntimeError, MidstreamError, *BREAKS):
             # A loop that shuts down closes all generators at once, and must find this one idle.
             await anyio.sleep(0)
             async for chunk in self._chunks:

@@ -2,7 +2,7 @@
 
 import httpx2
 
-from midstream.errors import MidstreamError
+from midstream.errors import MidstreamError, StreamTruncated
 
 
 class ResumeFailed(httpx2.TransportError, MidstreamError):
@@ -23,6 +23,10 @@ class ResumeFailed(httpx2.TransportError, MidstreamError):
         super().__init__(message, request=request)
         self.status_code = status_code
         self.last_event_id = last_event_id
+
+
+class AnswerTruncated(httpx2.RemoteProtocolError, StreamTruncated):
+    """Another server ended its stream in mid-answer. All that came before was delivered."""
 
 
 class NotAnEventStream(httpx2.HTTPStatusError, MidstreamError):

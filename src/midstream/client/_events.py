@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import httpx2
 
-from midstream.client import _http
 from midstream.client._errors import NotAnEventStream
+from midstream.client._httpx import location, outcome_of
+from midstream.client.policy import describe
 from midstream.errors import MidstreamError
 from midstream.sse import Decoder, Event
 
 
-class Call:
+class EventsRequest:
     """A request, its response and the position in it.
 
     It is apart from the stream that users hold, so that the stream's generator does not refer to
@@ -43,16 +44,16 @@ class Call:
 
 
 def _is_refusal(response: httpx2.Response) -> bool:
-    return not (_http.is_event_stream(response) or response.status_code == 204)
+    return not (outcome_of(response).is_stream or response.status_code == 204)
 
 
 def _refusal(response: httpx2.Response, excerpt: bytes) -> NotAnEventStream:
-    message = _http.describe(response, excerpt)
+    message = describe(outcome_of(response, body=excerpt))
     return NotAnEventStream(message, request=response.request, response=response)
 
 
-class _Position:
-    _call: Call
+class _BaseEventStream:
+    _call: EventsRequest
 
     @property
     def response(self) -> httpx2.Response:
@@ -64,7 +65,7 @@ class _Position:
     @property
     def location(self) -> str | None:
         """The URL from which any process can read on, or `None` if the server gave none."""
-        return _http.location(self.response)
+        return location(self.response)
 
     @property
     def last_event_id(self) -> str:
@@ -72,10 +73,10 @@ class _Position:
         return self._call.last_event_id
 
 
-class EventStream(_Position):
+class EventStream(_BaseEventStream):
     """An iterator of the `Event`s of one stream, and a context manager that closes it."""
 
-    def __init__(self, client: httpx2.Client, call: Call) -> None:
+    def __init__(self, client: httpx2.Client, call: EventsRequest) -> None:
         self._client = client
         self._call = call
         self._events = _events(client, call)
@@ -106,7 +107,7 @@ class EventStream(_Position):
             self._events.close()
 
 
-def _open(client: httpx2.Client, call: Call) -> httpx2.Response:
+def _open(client: httpx2.Client, call: EventsRequest) -> httpx2.Response:
     if call.response is None:
         response = call.response = client.send(call.request, stream=True, **call.options)
         if _is_refusal(response):
@@ -117,17 +118,17 @@ def _open(client: httpx2.Client, call: Call) -> httpx2.Response:
     return call.response
 
 
-def _events(client: httpx2.Client, call: Call) -> Generator[Event, None, None]:
+def _events(client: httpx2.Client, call: EventsRequest) -> Generator[Event, None, None]:
     with closing(_open(client, call)) as response:
         for chunk in response.iter_bytes():
             yield from call.decode(chunk)
         yield from call.decode(None)
 
 
-class AsyncEventStream(_Position):
+class AsyncEventStream(_BaseEventStream):
     """`EventStream` for `async for` and `async with`."""
 
-    def __init__(self, client: httpx2.AsyncClient, call: Call) -> None:
+    def __init__(self, client: httpx2.AsyncClient, call: EventsRequest) -> None:
         self._client = client
         self._call = call
         self._events = _aevents(client, call)
@@ -159,7 +160,7 @@ class AsyncEventStream(_Position):
             await self._events.aclose()
 
 
-async def _aopen(client: httpx2.AsyncClient, call: Call) -> httpx2.Response:
+async def _aopen(client: httpx2.AsyncClient, call: EventsRequest) -> httpx2.Response:
     if call.response is None:
         response = call.response = await client.send(call.request, stream=True, **call.options)
         if _is_refusal(response):
@@ -171,7 +172,7 @@ async def _aopen(client: httpx2.AsyncClient, call: Call) -> httpx2.Response:
     return call.response
 
 
-async def _aevents(client: httpx2.AsyncClient, call: Call) -> AsyncGenerator[Event, None]:
+async def _aevents(client: httpx2.AsyncClient, call: EventsRequest) -> AsyncGenerator[Event, None]:
     async with aclosing(await _aopen(client, call)) as response:
         async for chunk in response.aiter_bytes():
             for event in call.decode(chunk):
