@@ -85,7 +85,7 @@ async def test_a_server_that_quotes_a_refused_password_is_not_repeated(tmp_path)
 async def test_the_documented_permissions_suffice(server):
     rules = (
         "~midstream:* &midstream:* +@read +@write +@scripting +@pubsub +time +ping +select "
-        "+asking +cluster|slots -@dangerous"
+        "+asking +cluster|slots -@dangerous +info"
     )
     server.command("ACL", "SETUSER", "app", "on", ">secret", *rules.split())
     url = f"redis://app:secret@127.0.0.1:{server.port}/1"

@@ -1,4 +1,9 @@
-"""The store on Redis or Valkey, alone or as a cluster."""
+"""The store on Redis or Valkey: one server, a cluster, or a primary that Sentinel names.
+
+From the top: `_store` is the contract, with `_catalog` and `_continuity` beside it. `_scripts` runs
+the Lua scripts that do the work, `_nodes` takes each call to its server, and `_link` is one
+connection. `_subscriber` listens for changes, and `_sentinels` follows the primary.
+"""
 
 from collections.abc import Callable
 
@@ -7,12 +12,12 @@ from midstream.stores.contract import Store
 from midstream.stores.limits import Limits
 
 with needs_extra("redis"):
-    from midstream.stores.redis._settings import Settings
     from midstream.stores.redis._store import RedisStore
+    from midstream.stores.redis._url import RedisUrl
 
 __all__ = ["factory"]
 
 
 def factory(url: str, limits: Limits) -> Callable[[], Store]:
-    settings = Settings(url)
-    return lambda: RedisStore(settings, limits)
+    checked = RedisUrl(url)
+    return lambda: RedisStore(checked, limits)

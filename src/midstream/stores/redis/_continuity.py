@@ -1,12 +1,13 @@
 """For how long Redis has certainly kept every key.
 
 Each way to lose a key shows in `INFO`: a restart or a failover changes a primary's ids, and an
-eviction or a flush moves a counter. These values of all primaries make a fingerprint, and no key
-was lost between two looks that saw the same one. Processes pool their looks in the catalog, so a
-new one knows what the others do. A server on which none of this ever happened vouches for its
-uptime. Without `INFO` nothing would tell of an eviction, so nothing is vouched for.
+eviction, a flush or a reset of the counters moves a counter. These values of all primaries make a
+fingerprint, and no key was lost between two looks that saw the same one. Processes pool their looks
+in the catalog, so a new one knows what the others do. A server on which none of this ever happened
+vouches for its uptime. Without `INFO` nothing would tell of an eviction, so the answer is 0.
 """
 
+import asyncio
 import math
 import re
 import time
@@ -18,10 +19,17 @@ from midstream.stores.redis._catalog import Catalog
 from midstream.stores.redis._nodes import Nodes
 
 _LOOK_INTERVAL = 10.0
-_INFO = ("INFO", "server", "stats", "replication", "commandstats")
-_FIELD = re.compile(r"^(\w+):(?:calls=)?([^,\r]*)", re.MULTILINE)
+_LOOK_TIME = 0.5  # for a look that nobody asked for, which a silent node must not hold up
+_INFO = ("INFO", "server", "stats", "replication", "cluster", "commandstats")
+_FIELD = re.compile(r"^([\w|]+):(.*)\r", re.MULTILINE)
 _IDENTITY = ("run_id", "master_replid")
-_LOSSES = ("evicted_keys", "cmdstat_flushall", "cmdstat_flushdb", "cmdstat_swapdb")
+_LOSSES = (
+    "evicted_keys",
+    "cmdstat_flushall",
+    "cmdstat_flushdb",
+    "cmdstat_swapdb",
+    "cmdstat_config|resetstat",
+)
 _NEEDED = {*_IDENTITY, "evicted_keys", "uptime_in_seconds", "server_time_usec"}
 
 
@@ -40,7 +48,9 @@ class Continuity:
         """Look now and then, so that the time since a loss counts before anyone asks."""
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_INTERVAL
-            await self.seconds()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_TIME):
+                    await self.seconds()
 
     async def seconds(self) -> float:
         asked = time.monotonic()
@@ -50,10 +60,14 @@ class Continuity:
             for reply in replies
             if isinstance(reply, bytes)
         ]
-        if not servers or len(servers) < len(replies) or not all(map(_can_vouch, servers)):
+        if len(servers) < len(replies) or not all(map(_can_vouch, servers)):
             return 0
-        marks = sorted([each.get(name, "0") for name in _IDENTITY + _LOSSES] for each in servers)
-        fingerprint = sha256(repr(marks).encode()).hexdigest()
+        if not self._nodes.listed and (
+            self._nodes.sharded or servers[0].get("cluster_enabled") == "1"
+        ):
+            return 0  # There may be other nodes.
+        signs = sorted([each.get(name, "0") for name in _IDENTITY + _LOSSES] for each in servers)
+        fingerprint = sha256(repr(signs).encode()).hexdigest()
         now = time.monotonic()
         if fingerprint != self._fingerprint:
             start = now - min(map(_spotless_for, servers))

@@ -1,18 +1,27 @@
-"""One connection to one server, shared by any number of callers."""
+"""One connection to one server, shared by any number of callers.
+
+redis-py connects, authenticates and parses. Its pools give each caller a connection and a round
+trip of its own, which costs several times the CPU of one pipeline for all who are waiting.
+"""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Sequence, Sized
-from contextlib import AsyncExitStack, asynccontextmanager
+import ssl
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Sized
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
 from typing import Any
 
 import hiredis
-from redis.asyncio.connection import Connection
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ConnectionError, RedisError, ResponseError
+
+from midstream.stores.redis._url import Address, RedisUrl
 
 TIMEOUT = 3.0  # for connecting, and for each reply
 _TICK = 0.5
+_NEVER = 1e9
 _SLOWEST_UPLOAD = 5_000_000  # bytes a second, so that a large event is given longer
 
 FAILURES = (RedisError, OSError)  # the latter includes TimeoutError
@@ -59,18 +68,49 @@ async def patience(seconds: float = TIMEOUT, replies: Sized = ()) -> AsyncIterat
 
 
 @asynccontextmanager
-async def connected(connection: Connection) -> AsyncIterator[None]:
+async def connected(url: RedisUrl, address: Address) -> AsyncIterator[AbstractConnection]:
     async with patience():
-        await connection.connect()  # type: ignore[no-untyped-call]
+        connection = await _connect(url.connections(address))
     # redis-py only closes gracefully, which holds the socket and all that is unsent for as long
-    # as a frozen server does not read.
+    # as a frozen server does not read. It has no public way to the transport.
     assert connection._writer is not None
-    transport = connection._writer.transport
+    try:
+        with _owning(connection._writer.transport):
+            yield connection
+    finally:
+        await connection.disconnect(nowait=True)
+
+
+async def _connect(ways: list[AbstractConnection]) -> AbstractConnection:
+    connection, *others = ways
+    try:
+        await connection.connect()  # type: ignore[no-untyped-call]
+    except BaseException as error:
+        await connection.disconnect(nowait=True)
+        if others and isinstance(error.__context__, ssl.SSLCertVerificationError):
+            return await _connect(others)
+        raise
+    return connection
+
+
+@contextmanager
+def _owning(transport: asyncio.WriteTransport) -> Iterator[None]:
+    """Close the transport's socket when the block is left, or when the loop is closed before that.
+
+    A loop that is closed with its tasks pending runs nothing more, but it does let go of its
+    timers. So the socket is closed when a timer that never fires is freed. asyncio has no public
+    way to the socket; uvloop has none at all, and closes it unasked.
+    """
+    loop = asyncio.get_running_loop()
+    socket = getattr(transport.get_extra_info("socket"), "_sock", None)
+    guard = weakref.finalize(loop.call_later(_NEVER, int), socket.close if socket else int)
     try:
         yield
     finally:
-        transport.abort()
-        await connection.disconnect(nowait=True)
+        if guarded := guard.detach():
+            guarded[0].cancel()
+        if not loop.is_closed():
+            transport.abort()
 
 
 class Link:
@@ -79,8 +119,10 @@ class Link:
     That happens in a task of its own, so a cancelled caller leaves no reply unread.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, url: RedisUrl, address: Address) -> None:
+        self._url = url
+        self._address = address
+        self._connection: AbstractConnection | None = None
         self._session = AsyncExitStack()
         self._waiting: list[tuple[Sequence[Command], asyncio.Future[list[Any]]]] = []
         self._task: asyncio.Task[None] | None = None
@@ -97,9 +139,7 @@ class Link:
     async def close(self) -> None:
         waiting, self._waiting = self._waiting, []
         _answer(waiting, [], ConnectionError("the connection was closed"))
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await stop(self._task)
         await self._session.aclose()
 
     def _start(self, _finished: object = None) -> None:
@@ -132,10 +172,11 @@ class Link:
 
     async def _exchange(self, commands: list[Command], replies: list[Any]) -> None:
         connection = self._connection
-        if not await self._usable():
+        if connection is None or self.stale or not await _usable(connection):
             self.stale = False
             await self._session.aclose()
-            await self._session.enter_async_context(connected(connection))
+            connecting = connected(self._url, self._address)
+            connection = self._connection = await self._session.enter_async_context(connecting)
         data = b"".join(map(pack, commands))
         async with patience(TIMEOUT + len(data) / _SLOWEST_UPLOAD, replies):
             await connection.send_packed_command(data, check_health=False)
@@ -145,13 +186,19 @@ class Link:
                 except ResponseError as error:
                     replies.append(error.with_traceback(None))
 
-    async def _usable(self) -> bool:
-        """Whether the connection is open, and the server did not close it while it lay idle."""
-        try:
-            connection = self._connection
-            return connection.is_connected and not self.stale and not await connection.can_read()
-        except FAILURES:
-            return False
+
+async def _usable(connection: AbstractConnection) -> bool:
+    """Whether the connection is open, and the server did not close it while it lay idle."""
+    try:
+        return connection.is_connected and not await connection.can_read()
+    except FAILURES:
+        return False
+
+
+async def stop(task: asyncio.Task[None] | None) -> None:
+    if task is not None:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 def _answer(

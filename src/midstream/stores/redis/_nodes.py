@@ -1,4 +1,12 @@
-"""Takes each script call to the server that holds its keys."""
+"""Takes each script call to the server that holds its keys.
+
+A cluster is asked which node has which slots, and its redirections correct that map. A node that
+fails starts a survey, which asks all nodes again until every owner of a slot answers. Meanwhile
+calls to a silent node fail at once, so that the other streams of their batch go on.
+
+That is why redis-py's cluster client is not used: there a silent node holds up every pipeline for
+the whole timeout. It also opens a connection for each concurrent caller.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -17,20 +25,20 @@ from redis.exceptions import (
     TryAgainError,
 )
 
-from midstream.stores.redis._link import Command, Link
-from midstream.stores.redis._settings import Address, Settings
+from midstream.stores.redis._link import Command, Link, stop
+from midstream.stores.redis._sentinels import Sentinels
+from midstream.stores.redis._url import Address, RedisUrl
 
 _TURNS = 6
 _PAUSE = 0.05
 
 
-class Script(NamedTuple):
+class LuaScript(NamedTuple):
     source: bytes
     sha: str
-    commits: bool  # which of a server's two links it takes
 
 
-class Call(NamedTuple):
+class ScriptCall(NamedTuple):
     keys: list[bytes]  # in a cluster, all of one slot
     args: list[bytes | str | int]
 
@@ -43,36 +51,36 @@ class _Try:
 
 
 class Nodes:
-    """One server or a cluster. Each gets two links, so that commits never wait behind replays.
+    """One server or a cluster. Each gets two links, so that commits never wait behind replays."""
 
-    redis-py's cluster client is not used: it opens a connection for each concurrent caller, and
-    one silent node holds up, and then repeats, a pipeline for all the others.
-    """
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, url: RedisUrl) -> None:
+        self._url = url
+        self._entry = url.addresses[0]  # the only server, or the way into a cluster
+        self._sentinels = Sentinels(url, self._move_to) if url.service else None
         self._links: dict[tuple[Address, bool], Link] = {}
         self._owners: list[Address] = []  # by slot; empty unless this is a cluster
         self._silent: set[Address] = set()
         self._survey: asyncio.Task[None] | None = None
         self._closed = False
-        self._listed = False
-        self.sharded = settings.cluster
-        self.addresses = [settings.address]
+        self.sharded = url.cluster
+        self.listed = False  # a cluster has named all its primaries
+        self.addresses = [self._entry]
 
     async def open(self) -> Exception | None:
-        """Find out whether this is a cluster, and return what kept the server from saying."""
-        return await self._ask_for_slots(self._settings.address)
+        """Find out which servers there are, and return what kept them from saying."""
+        if self._sentinels is not None:
+            return await self._sentinels.open()
+        return await self._ask_for_slots(self._entry)
 
     async def close(self) -> None:
         self._closed = True
-        if self._survey is not None:
-            self._survey.cancel()
-            await asyncio.wait([self._survey])
+        if self._sentinels is not None:
+            await self._sentinels.close()
+        await stop(self._survey)
         while self._links:
             await self._links.popitem()[1].close()
 
-    async def run(self, script: Script, calls: Sequence[Call]) -> list[Any]:
+    async def run(self, script: LuaScript, calls: Sequence[ScriptCall], commits: bool) -> list[Any]:
         """The reply to each call, or the exception that stands for it.
 
         A call is repeated only if Redis said that it did not run.
@@ -86,7 +94,7 @@ class Nodes:
             for each in tries:
                 routes[each.detour or self._owner(calls[each.place].keys[0])].append(each)
             sent = [
-                self._send(address, script.commits, list(_commands(script, calls, route)))
+                self._send(address, commits, list(_commands(script, calls, route)))
                 for address, route in routes.items()
             ]
             tries = []
@@ -108,11 +116,11 @@ class Nodes:
             failed.uncached = True
         elif isinstance(error, MovedError):
             self._owners = self._owners or [address] * REDIS_CLUSTER_HASH_SLOTS
-            self._owners[error.slot_id] = (error.host or address[0], error.port)
+            self._owners[error.slot_id] = _announced(error.host, error.port, address)
             failed.detour = None
             self._start_survey()
         elif isinstance(error, AskError):
-            failed.detour = (error.host or address[0], error.port)
+            failed.detour = _announced(error.host, error.port, address)
         elif isinstance(error, ClusterCrossSlotError):
             self.sharded = True  # behind a proxy, or one that would not list its slots
         elif self._owners and (isinstance(error, ClusterDownError) or not _is_reply(error)):
@@ -123,11 +131,12 @@ class Nodes:
         return isinstance(error, NoScriptError | AskError | TryAgainError)
 
     async def ask_primaries(self, command: Command) -> list[Any]:
-        """Each primary's reply or error, or nothing if they are not all known."""
-        if self.sharded and not self._listed:
-            return []
-        primaries = set(self._owners) or {self._settings.address}
-        sent = [self._send(address, False, [command]) for address in primaries]
+        """The reply or error of each server that is a primary just now."""
+        if self._sentinels is not None and (error := await self._sentinels.ask()):
+            return [error]
+        if self.listed:
+            await asyncio.gather(*map(self._ask_for_slots, set(self.addresses) - self._silent))
+        sent = [self._send(each, False, [command]) for each in set(self._owners) or [self._entry]]
         return [(await future)[0] for future in sent]
 
     def reconnect(self) -> None:
@@ -135,8 +144,12 @@ class Nodes:
         for link in self._links.values():
             link.stale = True
 
+    async def _move_to(self, primary: Address) -> None:
+        self._entry, self.addresses = primary, [primary]
+        await self._close_unused_links()
+
     def _owner(self, key: bytes) -> Address:
-        return self._owners[key_slot(key)] if self._owners else self._settings.address
+        return self._owners[key_slot(key)] if self._owners else self._entry
 
     def _send(
         self, address: Address, commits: bool, commands: list[Command]
@@ -150,7 +163,7 @@ class Nodes:
 
     def _link(self, address: Address, commits: bool) -> Link:
         if (address, commits) not in self._links:
-            self._links[address, commits] = Link(self._settings.connection(address))
+            self._links[address, commits] = Link(self._url, address)
         return self._links[address, commits]
 
     def _start_survey(self) -> None:
@@ -164,34 +177,44 @@ class Nodes:
             await asyncio.sleep(_PAUSE)
             if not self._silent:
                 break
-        for address, commits in list(self._links):
-            if address not in self.addresses and address not in self._owners:
-                await self._links.pop((address, commits)).close()
+        await self._close_unused_links()
+
+    async def _close_unused_links(self) -> None:
+        used = {*self.addresses, *self._owners}
+        while unused := next((key for key in self._links if key[0] not in used), None):
+            await self._links.pop(unused).close()
 
     async def _ask_for_slots(self, address: Address) -> Exception | None:
         [ranges] = await self._link(address, False).send([(b"CLUSTER", b"SLOTS")])
         if isinstance(ranges, Exception):
             return None if _is_reply(ranges) else ranges
         self._silent.discard(address)
-        self.sharded = self._listed = True
+        self.sharded = self.listed = True
         self._owners = [address] * REDIS_CLUSTER_HASH_SLOTS
         # The URL's own address stays known: it may be a name that follows the cluster.
-        known = {self._settings.address: None}
+        known = {self._entry: None}
         for first, last, (host, port, *_), *_replicas in ranges:
-            owner = (host.decode() if host else address[0], port)
+            owner = _announced((host or b"").decode(), port, address)
             self._owners[first : last + 1] = [owner] * (last + 1 - first)
             known[owner] = None
         self.addresses = list(known)
         return None
 
 
-def _commands(script: Script, calls: Sequence[Call], tries: list[_Try]) -> Iterator[Command]:
+def _commands(
+    script: LuaScript, calls: Sequence[ScriptCall], tries: list[_Try]
+) -> Iterator[Command]:
     for each in tries:
         if each.detour:
             yield (b"ASKING",)
         keys, args = calls[each.place]
         head = (b"EVAL", script.source) if each.uncached else (b"EVALSHA", script.sha)
         yield (*head, len(keys), *keys, *args)
+
+
+def _announced(host: str, port: int, by: Address) -> Address:
+    """A node leaves out the host where it is the one by which it was reached."""
+    return host or (by[0] if by[1] else "localhost"), port
 
 
 def _is_reply(error: Exception) -> bool:

@@ -1,7 +1,6 @@
 """The store contract, as calls of the Lua scripts."""
 
 import logging
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -26,27 +25,23 @@ from midstream.stores.contract import (
 from midstream.stores.limits import Limits
 from midstream.stores.redis._catalog import Catalog
 from midstream.stores.redis._continuity import Continuity
-from midstream.stores.redis._hints import Hints
-from midstream.stores.redis._keys import Keys
 from midstream.stores.redis._link import Command
 from midstream.stores.redis._nodes import Nodes
 from midstream.stores.redis._scripts import (
-    BIND,
-    BOUND,
-    CREATE,
-    DELETE,
-    PUT_TALLIES,
-    READ,
-    TALLIES,
-    WRITE,
+    MICRO,
+    KeyNames,
     Scripts,
+    checked,
+    microseconds,
+    optional,
 )
-from midstream.stores.redis._settings import Settings
+from midstream.stores.redis._subscriber import RedisSubscriber
+from midstream.stores.redis._url import RedisUrl
 
 logger = logging.getLogger("midstream.hub")
 
-_MICRO = 1_000_000
-_RECORD_FIELDS = 9
+_RECORD_FIELDS = 9  # in a script's reply, before the entries
+_DONE, _NO_ROOM = 1, 0  # the replies that are numbers
 
 # A log entry is the MessagePack array [seq, end, at, data], with a header of one fixed size: Lua
 # knows the data's length without parsing, and a whole page is decoded in one call.
@@ -60,28 +55,28 @@ class RedisStore:
 
     batch_window = 0.01
 
-    def __init__(self, settings: Settings, limits: Limits) -> None:
-        self._lease = _microseconds(limits.lease)
-        self._retention = _microseconds(limits.retention)
+    def __init__(self, url: RedisUrl, limits: Limits) -> None:
+        self._lease = microseconds(limits.lease)
+        self._retention = microseconds(limits.retention)
         self._max_stream_bytes = int(limits.max_stream_bytes)
-        self._keys = Keys(settings.prefix)
-        self._nodes = Nodes(settings)
+        self._keys = KeyNames(url.prefix)
+        self._nodes = Nodes(url)
         self._scripts = Scripts(self._nodes, self._keys)
         self._catalog = Catalog(self._scripts, self._lease, int(limits.max_store_bytes))
         self._continuity = Continuity(self._nodes, self._catalog)
-        self._hints = Hints(settings, self._keys, self._nodes)
+        self._subscriber = RedisSubscriber(url, self._keys, self._nodes)
 
     async def open(self, on_change: Callable[[str], None]) -> None:
         await self._scripts.open()
         await self._catalog.open()
         await self._continuity.keep_up()
-        await self._hints.open(on_change)
+        await self._subscriber.open(on_change)
 
     async def close(self) -> None:
         try:
             await self._catalog.close()
         finally:
-            await self._hints.close()
+            await self._subscriber.close()
             await self._nodes.close()
 
     async def sweep(self) -> None:
@@ -90,37 +85,28 @@ class RedisStore:
 
     async def create(self, creation: Creation) -> Record:
         stream_id, token = creation.stream_id, creation.token
-        lease = _microseconds(creation.wait) if token == NO_WRITER else self._lease
-        if self._catalog.full:
-            await self._catalog.make_room()
-        shared = (lease, self._retention, int(self._catalog.full))
-        streams = [(stream_id, (token, creation.meta, creation.topic))]
-        (reply,) = await self._catalog.marking(
-            [stream_id], lease + self._retention, self._scripts.run(CREATE, shared, streams)
-        )
-        if reply is None:
-            raise StoreFull(
-                f"running streams fill the store's {self._catalog.max_bytes} bytes "
-                "(max_store_bytes)"
-            )
-        return _record(reply)
+        lease = microseconds(creation.wait) if token == NO_WRITER else self._lease
+        full = await self._catalog.is_still_full()
+        shared = (lease, self._retention, int(full), token, creation.meta, creation.topic)
+        creating = self._scripts.on_streams("create", shared, [(stream_id, ())])
+        (reply,) = await self._catalog.creating(stream_id, lease + self._retention, creating)
+        return _record(self._needing_room([reply])[0])
 
     async def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
         full, endings = int(self._catalog.full), self._keys.endings
         shared = (self._lease, self._retention, self._max_stream_bytes, full, endings)
         # No local holds the copies of the data, which an error's traceback would keep alive.
-        replies = await self._catalog.marking(
-            [write.stream_id for write in writes if write.ending is not None],
+        replies = await self._catalog.writing(
+            writes,
             self._retention,
-            self._scripts.attempt(
-                WRITE, shared, [(write.stream_id, _arguments(write)) for write in writes]
+            self._scripts.on_streams(
+                "write", shared, [(write.stream_id, _arguments(write)) for write in writes]
             ),
         )
-        await self._catalog.count(writes)
         refused: dict[str, Record | None] = {}
         errors: dict[str, Exception] = {}
         for write, reply in zip(writes, replies, strict=True):
-            if reply == 1:
+            if reply == _DONE:
                 continue
             if isinstance(reply, InvalidStore):
                 # Its keys now belong to something else, so the stream is gone for good.
@@ -136,7 +122,7 @@ class RedisStore:
 
     async def read(self, wanted: Sequence[tuple[str, int]], max_bytes: int) -> list[Page | None]:
         streams = [(stream_id, (seq,)) for stream_id, seq in wanted]
-        replies = await self._scripts.attempt(READ, (max_bytes,), streams)
+        replies = await self._scripts.on_streams("read", (max_bytes,), streams)
         if errors := {
             stream_id: reply
             for (stream_id, _), reply in zip(wanted, replies, strict=True)
@@ -148,7 +134,8 @@ class RedisStore:
         ]
 
     async def delete(self, stream_id: str) -> None:
-        await self._scripts.run(DELETE, (self._keys.endings,), [(stream_id, (b"",))])
+        streams = [(stream_id, ("",))]
+        checked(await self._scripts.on_streams("delete", (self._keys.endings,), streams))
         await self._catalog.forget(stream_id)
 
     async def find(self, search: Search) -> list[tuple[float, str]]:
@@ -156,37 +143,48 @@ class RedisStore:
 
     async def bind(self, bindings: Sequence[Binding]) -> list[str | None]:
         names = [
-            (each.name, (_optional(each.expected), _optional(each.value), _lifetime(each)))
+            (each.name, (optional(each.expected), optional(each.value), microseconds(each.seconds)))
             for each in bindings
         ]
-        return list(map(_text, await self._scripts.run(BIND, (), names)))
+        full = await self._catalog.is_still_full()
+        replies = await self._scripts.on_names("bind", (int(full),), names)
+        self._catalog.count_keys(
+            each for each, reply in zip(bindings, replies, strict=True) if _took(each, reply)
+        )
+        return list(map(_text, self._needing_room(replies)))
 
     async def bound(self, names: Sequence[str]) -> list[str | None]:
-        return list(map(_text, await self._scripts.run(BOUND, (), [(each, ()) for each in names])))
+        replies = await self._scripts.on_names("bound", (), [(name, ()) for name in names])
+        return list(map(_text, checked(replies)))
 
     async def intact_for(self) -> float:
         return await self._continuity.seconds()
 
     def watch(self, stream_id: str) -> None:
-        self._hints.watch(stream_id)
+        self._subscriber.watch(stream_id)
 
     def unwatch(self, stream_id: str) -> None:
-        self._hints.unwatch(stream_id)
+        self._subscriber.unwatch(stream_id)
 
     async def put_tallies(self, process: str, texts: Mapping[str, str]) -> None:
         streams = [(stream_id, (text,)) for stream_id, text in texts.items()]
-        for reply in await self._scripts.attempt(PUT_TALLIES, (process,), streams):
+        for reply in await self._scripts.on_streams("put_tallies", (process,), streams):
             if isinstance(reply, StoreUnavailable):
                 raise reply
 
     async def tallies(self, stream_ids: Sequence[str]) -> list[list[Tally]]:
-        replies = await self._scripts.run(TALLIES, (), [(each, ()) for each in stream_ids])
-        return [[Tally(text.decode(), age / _MICRO) for text, age in each] for each in replies]
+        replies = await self._scripts.on_streams("tallies", (), [(each, ()) for each in stream_ids])
+        return [
+            [Tally(text.decode(), age / MICRO) for text, age in each] for each in checked(replies)
+        ]
 
-
-def _microseconds(seconds: float) -> int:
-    # Lua's numbers are exact up to 2**53, which leaves room for decades.
-    return round(min(seconds, 1e9) * _MICRO)
+    def _needing_room(self, replies: list[Any]) -> list[Any]:
+        if _NO_ROOM in checked(replies):
+            raise StoreFull(
+                f"running streams and keys fill the store's {self._catalog.max_bytes} bytes "
+                "(max_store_bytes)"
+            )
+        return replies
 
 
 def _fail(
@@ -200,22 +198,17 @@ def _fail(
     raise error
 
 
-def _optional(text: str | None) -> str:
-    """Redis has no argument for `None`, so a text is told from it by a leading "="."""
-    return "" if text is None else "=" + text
-
-
 def _text(reply: bytes | None) -> str | None:
     return None if reply is None else reply.decode()
 
 
-def _lifetime(binding: Binding) -> int:
-    return math.ceil(_microseconds(binding.seconds) / 1000)
+def _took(binding: Binding, reply: object) -> bool:
+    return binding.value is not None and reply == binding.value.encode()
 
 
 def _arguments(write: Write) -> Command:
     ending = b"" if write.ending is None else msgspec.json.encode(write.ending)
-    meta = _optional(write.meta)
+    meta = optional(write.meta)
     if (segment := write.segment) is None:
         return write.token, write.seq, b"!" if write.forced else b"", b"", ending, meta
     seq, end, data = segment.seq, segment.end, segment.data
@@ -228,11 +221,11 @@ def _record(reply: list[Any]) -> Record:
     return Record(
         token.decode(),
         meta.decode(),
-        created / _MICRO,
+        created / MICRO,
         first,
         next_seq,
         ending and _decode_ending(ending),
-        ended and ended / _MICRO,
+        ended and ended / MICRO,
         bool(lapsed),
         topic.decode(),
     )

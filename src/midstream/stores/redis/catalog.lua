@@ -1,4 +1,4 @@
--- The catalog of the streams; _catalog.py says how it is kept true. ARGV[1] names an action.
+-- The catalog of the streams; _catalog.py says how it is kept true.
 --
 -- It is one sorted set, so that Redis can only expire or evict it whole. All scores are 0, which
 -- orders the members as text, and a member's first character says which list it belongs to:
@@ -10,14 +10,16 @@
 --   o <time> <id>                the streams that are over, by when they ended or lapsed
 --   d <time> <id>                every stream, by when it is due for another look
 --   m <time> <id>                marks on streams that were about to change
---   b <bytes>                    the size of all streams
+--   k <time> <bytes>             the size of the keys that expire by then
+--   b <bytes>                    the size of all streams and keys
 --   c <time> <fingerprint>       since when the servers have kept every key
 
 local format_key, catalog, old_index = unpack(KEYS)
 
-local AT_ONCE = 500 -- Redis serves nobody else during a call
+-- Redis serves nobody else during a call.
+local AT_ONCE = 400 -- BATCH_SIZE in Python
 local SEARCHED_AT_ONCE = 2000
-local SECOND = 1000000
+local LEAST_PAUSE = 100000 -- between two looks at a stream that is due
 local LAST = '\255' -- no UTF-8 holds it
 local NO_TOPIC = redis.sha1hex('')
 
@@ -51,14 +53,25 @@ local function total_bytes()
 end
 
 local function keep_until(time)
-  local milliseconds = digits(math.max(math.ceil(time / 1000), call('PEXPIRETIME', catalog)))
-  if call('PEXPIREAT', catalog, milliseconds) == 1 then
-    call('SET', format_key, FORMAT, 'PXAT', milliseconds)
+  local expiry = milliseconds(math.max(time, call('PEXPIRETIME', catalog) * 1000))
+  if call('PEXPIREAT', catalog, expiry) == 1 then
+    call('SET', format_key, FORMAT, 'PXAT', expiry)
   elseif call('EXISTS', old_index) == 0 then
     call('DEL', format_key)
   end
 end
 
+local function set_total(bytes, expiry)
+  put('b', bytes > 0 and digits(bytes))
+  if bytes == 0 then
+    put('c', false)
+  end
+  keep_until(expiry)
+  return bytes
+end
+
+-- When the stream was seen, created and over (or '-'), when it is due and expires, its size, its
+-- state and the hash of its topic.
 local function parse(summary)
   local seen, created, over, due, expiry, bytes, state, topic =
     summary:match('^(%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%a+) (%x+)$')
@@ -85,12 +98,8 @@ local function members(id, entry)
   return all
 end
 
-local actions = {}
-
-actions.bytes = total_bytes
-
 -- Marks the ids that follow, for streams that will last `lifetime`. Replies with the marks' head
--- and the size of all streams.
+-- and the store's size.
 function actions.mark(lifetime)
   local head = 'm' .. sortable(now)
   for i = 3, #ARGV do
@@ -100,15 +109,17 @@ function actions.mark(lifetime)
   return { head, total_bytes() }
 end
 
--- Takes `count` pairs of an id and its summary, then marks to remove. Replies with the size of
--- all streams.
-function actions.file(spare_time, count)
+-- Takes each stream's id, its summary and the heads of the marks to remove. Replies with the
+-- store's size.
+function actions.file(spare_time)
   local bytes, expiry = total_bytes(), now
-  local first_mark = 4 + 2 * count
-  for i = 4, first_mark - 1, 2 do
-    local id, summary = ARGV[i], ARGV[i + 1]
+  for i = 3, #ARGV, 3 do
+    local id, summary, marks = unpack(ARGV, i, i + 2)
     local old, new = entry_of(id), parse(summary)
-    call('ZREM', old_index, id)
+    call('ZREM', old_index, id) -- first, since a Redis at maxmemory then allows the rest
+    for head in marks:gmatch('m%d+') do
+      call('ZREM', catalog, head .. id)
+    end
     if old then
       call('ZREM', catalog, unpack(members(id, old)))
       bytes = bytes - old.bytes
@@ -118,38 +129,52 @@ function actions.file(spare_time, count)
       end
     end
     if new then
-      new.due = sortable(math.max(new.due, now + SECOND / 10))
+      new.due = sortable(math.max(new.due, now + LEAST_PAUSE))
       for _, member in ipairs(members(id, new)) do
         call('ZADD', catalog, '0', member)
       end
       bytes, expiry = bytes + new.bytes, math.max(expiry, new.expiry)
     end
   end
-  for i = first_mark, #ARGV do
-    call('ZREM', catalog, ARGV[i])
-  end
-  put('b', bytes > 0 and digits(bytes))
-  if bytes == 0 then
-    put('c', false)
-  end
-  keep_until(expiry + spare_time)
-  return bytes
+  return set_total(bytes, expiry + spare_time)
 end
 
--- Replies with the time, some marks after `cursor` that are `age` old, and some ids that are due.
-function actions.doubts(cursor, age)
+-- Takes the lifetime and size of each group of new keys, and stops counting expired ones. Replies
+-- with the store's size.
+function actions.count_keys()
+  local bytes, expiry = total_bytes(), now
+  local expired = range('[k', '(k' .. sortable(now), AT_ONCE)
+  if #expired == 0 and #ARGV == 1 then
+    return bytes
+  end
+  for _, member in ipairs(expired) do
+    bytes = bytes - member:sub(18) * call('ZREM', catalog, member)
+  end
+  for i = 2, #ARGV, 2 do
+    local time, size = now + ARGV[i], ARGV[i + 1]
+    bytes = bytes + size * call('ZADD', catalog, '0', 'k' .. sortable(time) .. size)
+    expiry = math.max(expiry, time)
+  end
+  return set_total(bytes, expiry)
+end
+
+-- Replies with `time`, or the present for 0, and as of then: some marks after `cursor` that were
+-- `age` old, and some ids that were due.
+function actions.doubts(cursor, age, time)
+  time = time == '0' and now or tonumber(time)
   local due = call('ZRANGE', old_index, '0', digits(AT_ONCE - 1))
-  for _, member in ipairs(range('[d', '(d' .. sortable(now), AT_ONCE - #due)) do
+  for _, member in ipairs(range('[d', '(d' .. sortable(time), AT_ONCE - #due)) do
     due[#due + 1] = member:sub(18)
   end
-  return { now, range('(' .. cursor, '(m' .. sortable(now - age + 1), AT_ONCE), due }
+  return { time, range('(' .. cursor, '(m' .. sortable(time - age + 1), AT_ONCE), due }
 end
 
--- Replies with the id and time of creation of the streams to drop for the rest to fit.
+-- Replies with the store's size, and the id and time of creation of some streams to drop for it to
+-- come down to `max_bytes`.
 function actions.surplus(max_bytes)
   local excess, streams = total_bytes() - max_bytes, {}
   for _, member in ipairs(list('o', AT_ONCE)) do
-    if excess < 0 then
+    if excess <= 0 then
       break
     end
     local id = member:sub(18)
@@ -157,7 +182,7 @@ function actions.surplus(max_bytes)
     streams[#streams + 1] = { id, entry.created }
     excess = excess - entry.bytes
   end
-  return streams
+  return { total_bytes(), streams }
 end
 
 -- A place is `<created> <id>`. Replies with matching places, and the place at which to go on if
@@ -226,6 +251,6 @@ end
 
 local format = call('GET', format_key)
 if format and format ~= FORMAT then
-  return { err = 'FORMAT ' .. tostring(tonumber(format)) }
+  return { err = wrong_format(format) }
 end
 return actions[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 6)))

@@ -1,17 +1,29 @@
-"""News of other processes' writes, over one subscriber connection."""
+"""News of other processes' writes, over one subscriber connection.
+
+redis-py's `PubSub` is not used: after a reconnection it subscribes to all channels in one command,
+which some servers refuse as too long, and it never notices a server that has gone silent.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from itertools import count
 
-from redis.asyncio.connection import Connection
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
-from midstream.stores.redis._keys import Keys
-from midstream.stores.redis._link import FAILURES, Command, connected, describe, pack, patience
+from midstream.stores.redis._link import (
+    FAILURES,
+    Command,
+    connected,
+    describe,
+    pack,
+    patience,
+    stop,
+)
 from midstream.stores.redis._nodes import Nodes
-from midstream.stores.redis._settings import Settings
+from midstream.stores.redis._scripts import KeyNames, in_batches
+from midstream.stores.redis._url import Address, RedisUrl
 
 logger = logging.getLogger("midstream.hub")
 
@@ -20,14 +32,14 @@ _RETRY_INTERVAL = 0.25
 _REFUSED_INTERVAL = 30.0
 
 
-class Hints:
+class RedisSubscriber:
     """Subscribes to the watched streams' channels and to the one for endings, and stays so.
 
     A cluster passes every message to every node, so any one of them will do.
     """
 
-    def __init__(self, settings: Settings, keys: Keys, nodes: Nodes) -> None:
-        self._settings = settings
+    def __init__(self, url: RedisUrl, keys: KeyNames, nodes: Nodes) -> None:
+        self._url = url
         self._keys = keys
         self._nodes = nodes
         self._watched: dict[bytes, str] = {}  # stream ids by channel
@@ -43,9 +55,7 @@ class Hints:
         await self._tried.wait()
 
     async def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await stop(self._task)
 
     def watch(self, stream_id: str) -> None:
         channel, _ = self._keys.of(stream_id)
@@ -64,7 +74,7 @@ class Hints:
             addresses = self._nodes.addresses
             pause = _RETRY_INTERVAL
             try:
-                await self._subscribe(self._settings.connection(addresses[turn % len(addresses)]))
+                await self._subscribe(addresses[turn % len(addresses)])
             except ResponseError as error:
                 logger.warning(
                     "Live readers will lag: Redis refused to subscribe: %s", describe(error)
@@ -77,19 +87,19 @@ class Hints:
             self._changed.clear()
             await asyncio.sleep(pause)
 
-    async def _subscribe(self, connection: Connection) -> None:
-        async with connected(connection):
+    async def _subscribe(self, address: Address) -> None:
+        async with connected(self._url, address) as connection:
             self._changed = {self._keys.endings, *self._watched}
             self._wake.set()
-            jobs = (self._listen, self._tell, self._ping)
-            tasks = [asyncio.create_task(job(connection)) for job in jobs]
+            jobs = self._listen(connection), self._tell(connection), self._ping(connection, address)
+            tasks = [asyncio.create_task(job) for job in jobs]
             try:
                 await asyncio.gather(*tasks)
             finally:
                 for task in tasks:
                     task.cancel()
 
-    async def _listen(self, connection: Connection) -> None:
+    async def _listen(self, connection: AbstractConnection) -> None:
         while True:
             kind, channel, *rest = await connection.read_response()
             self._heard.set()
@@ -101,7 +111,7 @@ class Hints:
                 if kind == b"message":
                     self._on_change(self._keys.stream_id(rest[0]))
 
-    async def _tell(self, connection: Connection) -> None:
+    async def _tell(self, connection: AbstractConnection) -> None:
         while True:
             await self._wake.wait()
             self._wake.clear()
@@ -109,23 +119,23 @@ class Hints:
             wanted = {
                 each for each in changed if each in self._watched or each == self._keys.endings
             }
-            if wanted:
-                await _send(connection, (b"SUBSCRIBE", *wanted))
-            if unwanted := changed - wanted:
-                await _send(connection, (b"UNSUBSCRIBE", *unwanted))
+            for verb, channels in (b"SUBSCRIBE", wanted), (b"UNSUBSCRIBE", changed - wanted):
+                for batch in in_batches(list(channels)):
+                    await _send(connection, (verb, *batch))
 
-    async def _ping(self, connection: Connection) -> None:
-        """Raise if the server has gone without closing the connection."""
-        while True:
+    async def _ping(self, connection: AbstractConnection, address: Address) -> None:
+        """Raise if the server has gone without closing the connection, or is no longer used."""
+        while address in self._nodes.addresses:
             self._heard.clear()
             await asyncio.sleep(_PING_INTERVAL)
             if not self._heard.is_set():
                 await _send(connection, (b"PING",))
                 async with patience():
                     await self._heard.wait()
+        raise ConnectionError
 
 
-async def _send(connection: Connection, command: Command) -> None:
+async def _send(connection: AbstractConnection, command: Command) -> None:
     # redis-py would connect anew, without the subscriptions.
     if not connection.is_connected:
         raise ConnectionError

@@ -1,1 +1,0 @@
-return call('MGET', unpack(KEYS))
