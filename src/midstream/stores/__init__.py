@@ -6,6 +6,11 @@ from midstream.errors import InvalidStore
 from midstream.stores.contract import Store
 from midstream.stores.limits import Limits
 
+_REDIS_SCHEMES = {
+    *("redis", "redis+cluster", "redis+sentinel", "redis+unix", "unix"),
+    *("rediss", "rediss+cluster", "rediss+sentinel"),
+}
+
 
 def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
     """Check `url` without any I/O, and return what makes connections to it."""
@@ -19,7 +24,7 @@ def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
             from midstream.stores import sqlite
 
             return sqlite.factory(url, limits)
-        case "redis" | "rediss" | "redis+cluster" | "rediss+cluster":
+        case name if name in _REDIS_SCHEMES:
             from midstream.stores import redis
 
             return redis.factory(url, limits)
@@ -30,5 +35,5 @@ def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
     # The URL is not quoted, since it may hold a password.
     raise InvalidStore(
         "a store's URL begins with memory://, sqlite:///, postgresql://, redis://, rediss://, "
-        "redis+cluster:// or rediss+cluster://"
+        "redis[s]+cluster://, redis[s]+sentinel:// or redis+unix://"
     )
