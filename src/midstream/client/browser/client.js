@@ -1,0 +1,548 @@
+// midstream's client for browsers and Node. client.d.ts describes its interface, and
+// docs/protocol.md the wire. All times are in seconds.
+
+const FIRST_DELAY = 0.05;
+const MAX_DELAY = 5;
+const LONGEST_WAIT = 1e5;
+// How long a close waits for the end line, after an event that may be the last.
+const LAST_LOOK = 0.2;
+// How many events of no known kind may come before the one that shows an answer's kind.
+const MAX_STRANGERS = 20;
+
+const END = ": end\n";
+
+// Patterns over frames avoid `.` and the `m` flag, which take U+2028 for the end of a line.
+const ID = /(^|\n)id: ?([^\n]+)/;
+const DONE = /(^|\n)data: ?\[DONE\]/;
+const END_LINE = /(^|\n): end\n?$/;
+const ERROR_EVENT = /(^|\n)event: ?error\n/;
+const LAST_TYPE =
+  /^(message_stop|response.(completed|failed|incomplete)|finish|abort|error|RUN_FINISHED|RUN_ERROR)$/;
+
+/** @type {typeof import("./client.js").resumableFetch} */
+export const resumableFetch = (options = {}) => {
+  // Taken now, so that the result can replace the global.
+  const { fetch = globalThis.fetch } = options;
+  return (input, init) => call(fetch, input, init ?? {}, options);
+};
+
+/**
+ * One call of `fetch`, over any number of connections.
+ *
+ * `ask` gets the first response, and looks the request's key up if that response is lost. If it is
+ * midstream's, the caller gets a body that `follow` fills, resuming after each cut. If it is another
+ * server's, `judge` passes it on and checks its ending. A body is read only on demand, so a slow
+ * caller is never taken for a silent server, and no error overtakes the events before it.
+ *
+ * @param {typeof globalThis.fetch} fetch
+ * @param {RequestInfo | URL} input
+ * @param {RequestInit} init
+ * @param {import("./client.js").ResumableFetchOptions} options
+ */
+async function call(fetch, input, init, options) {
+  const { resumeFor = 120, location } = options;
+  const request = input instanceof Request ? input : undefined;
+  const page = globalThis.document?.baseURI ?? globalThis.location?.href;
+  const url = new URL(request?.url ?? `${input}`, page);
+  const method = (init.method ?? request?.method ?? "GET").toUpperCase();
+  const headers = new Headers(init.headers ?? request?.headers);
+  const signal = init.signal ?? request?.signal;
+
+  const isCrossOrigin = page && url.origin !== globalThis.origin;
+  const topic = typeof location === "function" ? location(url, init) : location;
+  const topicUrl = topic ? new URL(topic, isCrossOrigin ? url : (page ?? url)) : undefined;
+  if (topicUrl && topicUrl.origin !== url.origin) throw TypeError("location has another origin");
+
+  const apiClient = headers.get("x-goog-api-client") ?? "";
+  const forGoogle = apiClient.includes("genai");
+  if (forGoogle) headers.set("x-goog-api-client", `${apiClient} midstream/1`);
+
+  // Aborted when the caller aborts or closes the body.
+  const stopper = new AbortController();
+  const stopped = stopper.signal;
+  /** @type {URL | undefined} Where a DELETE cancels the stream, while that is ours to do. */
+  let cancelUrl;
+  let heartbeat = 15;
+  let lastId = /.*:\d+$/.exec(headers.get("last-event-id") ?? "")?.[0] ?? "";
+  let lastEvent = "";
+  // What the current connection has brought since its last whole frame.
+  let tail = "";
+  let attempts = 0;
+  // The next back-off, and when to give up. Both are 0 outside an outage.
+  let ceiling = 0;
+  let deadline = 0;
+
+  /** Sends the request. It is sent again only if the server says that the app never got it. */
+  async function ask() {
+    const mayUseKey = method === "POST" && (options.crossOriginKeys || !isCrossOrigin);
+    let withKey = mayUseKey && !headers.has("idempotency-key") && (await mayStream());
+    while (withKey) {
+      headers.set("idempotency-key", newKey());
+      const sentAt = now();
+      cancelUrl = lookUpUrl(sentAt);
+      const sent = fetch(request?.clone() ?? input, { ...init, headers });
+      const response = await sent.catch((error) => {
+        // Only Node tells when a request has not left the machine.
+        if (/REFUSED|NOTFOUND/.test(error.cause?.code)) throw error;
+      });
+      if (response && !isGatewayError(response)) return response;
+      if (response && (await errorOf(response.clone()))?.type === "key_unused") {
+        headers.delete("idempotency-key");
+        withKey = false;
+        cancelUrl = undefined;
+      } else {
+        const found = await lookUp(sentAt);
+        if (found !== "key_unused") return found ?? sent;
+      }
+    }
+    return fetch(input, { ...init, headers });
+  }
+
+  /** Whether the answer may be a stream, and the body can be sent again. */
+  async function mayStream() {
+    const { body } = init;
+    if (body instanceof ReadableStream || Symbol.asyncIterator in Object(body)) return false;
+    if (headers.get("accept") !== "application/json" || url.href.includes("stream")) return true;
+    // The SDKs say that they accept JSON alone, even when they ask for a stream.
+    return /"stream": ?true/.test(`${body ?? (await request?.clone().text())}`);
+  }
+
+  /**
+   * The stream that the key names, "key_unused", or nothing if nothing can be known.
+   * @param {number} sentAt
+   */
+  async function lookUp(sentAt) {
+    while (await pause("the connection broke")) {
+      const [response, error] = await send("GET", lookUpUrl(sentAt), stopped);
+      if (!response || isGatewayError(response)) continue;
+      if (isEventStream(response, 204)) return new Response(END, { headers: response.headers });
+      if (isEventStream(response)) {
+        if (response.headers.has("midstream-location")) return response;
+        return void response.body?.cancel();
+      }
+      if (error?.type === "key_unused") return "key_unused";
+      if (error?.type !== "key_pending") return;
+      deadline = 0;
+      ceiling = FIRST_DELAY;
+    }
+  }
+
+  /** @param {number} sentAt */
+  function lookUpUrl(sentAt) {
+    const target = new URL(topicUrl ?? url);
+    const query = `${topicUrl ? "" : "midstream=key&"}midstream_age=${(now() - sentAt).toFixed(3)}`;
+    target.search += (target.search && "&") + query;
+    return target;
+  }
+
+  /**
+   * A midstream server's events, each once, until the end line.
+   * @param {Response | void} response
+   * @param {URL | undefined} resumeUrl
+   */
+  async function* follow(response, resumeUrl) {
+    headers.delete("content-type");
+    headers.delete("content-length");
+    let error;
+    for (let farthest = 0; ;) {
+      let reason = "the connection broke";
+      let status;
+      if (response && isEventStream(response)) {
+        let advanced = false;
+        let ended = false;
+        for await (const [frames] of read(response, true)) {
+          let events = frames.filter(hasData);
+          const last = frames.at(-1) ?? "";
+          ended ||= !hasData(last) && END_LINE.test(last);
+          while (isDropNotice(events.at(-1))) events.pop();
+          if (!advanced) events = events.filter(newAfter(lastId));
+          if (!events.length) continue;
+          advanced = true;
+          lastEvent = events.at(-1) ?? "";
+          lastId = idOf(events.findLast(idOf)) ?? lastId;
+          // Google's SDK for JavaScript sees an error only in a chunk of its own.
+          for (const text of forGoogle ? events.map(dataLines) : [events.join("\n\n")]) {
+            yield encode(`${text}\n\n`);
+          }
+        }
+        if (ended || END_LINE.test(tail)) break;
+        // Bytes that came before are no progress, or an event that never gets through would loop.
+        if (advanced || tail.length > farthest || tail[0] === ":") {
+          farthest = tail.length;
+          ceiling = deadline = 0;
+        }
+      } else if (response) {
+        status = response.status;
+        if (status === 204) break;
+        reason = `the server answered ${status} ${error?.message ?? ""}`;
+        // A 200 that is no stream comes from something on the way, such as a captive portal.
+        if (!/200|408|425|429|5../.test(`${status}`)) throw failure(reason, status);
+      }
+
+      // No resume gets past an event without an id. Only a closing error should be one.
+      if (lastEvent && !idOf(lastEvent)) {
+        if (isLast(lastEvent) && !hasData(tail)) break;
+        throw failure("its last event has no id");
+      }
+      if (!resumeUrl) throw failure("it has no location");
+      if (!(await pause(reason, Number(response?.headers.get("retry-after")) || 0))) {
+        throw failure(`no progress for ${resumeFor} s; ${reason}`, status);
+      }
+      headers.delete("last-event-id");
+      // A header holds bytes, and a task's id any text.
+      if (lastId) headers.set("last-event-id", String.fromCharCode(...encode(lastId)));
+      [response, error] = await send("GET", resumeUrl, stopped);
+    }
+    cancelUrl = undefined;
+    if (!forGoogle) yield encode(END);
+  }
+
+  /**
+   * A filter for a connection's first events, since a proxy may have dropped our `Last-Event-ID`.
+   * @param {string} id
+   */
+  function newAfter(id) {
+    const [stream, last] = positionOf(id);
+    let joined = !stream;
+    return (/** @type {string} */ event) => {
+      const [other, seq] = positionOf(idOf(event));
+      if (joined || other !== stream) return true;
+      // A task's seq may jump between its turns, but a generated stream's never does.
+      if (seq > last + 1 && stream.startsWith("ms_")) {
+        throw failure(`the server went from event ${last} to event ${seq}`);
+      }
+      return (joined = seq > last);
+    };
+  }
+
+  /**
+   * Another server's bytes as they come, and then an error if they are an answer that is not whole.
+   * @param {Response} response
+   */
+  async function* judge(response) {
+    const [see, isCut] = watchAnswer(response.headers.has("x-vercel-ai-ui-message-stream"));
+    for await (const [frames, chunk] of read(response, false)) {
+      frames.forEach(see);
+      yield chunk;
+    }
+    if (isCut(tail)) throw named("StreamTruncated", "the stream was cut before its answer's end");
+  }
+
+  /**
+   * Each chunk of one connection, with the frames that it completes. A resumable connection simply
+   * ends when it breaks, misses three heartbeats, or may have been left on another network.
+   * @param {Response} response
+   * @param {boolean} resumable
+   * @returns {AsyncGenerator<[string[], Uint8Array]>}
+   */
+  async function* read(response, resumable) {
+    const reader = /** @type {ReadableStream<Uint8Array>} */ (response.body).getReader();
+    const decoder = new TextDecoder();
+    const drop = () => {
+      unlisten();
+      reader.cancel().catch(ignore);
+    };
+    const unlisten = listen(drop, [stopped, "abort"], [resumable && globalThis, "online"]);
+    tail = "";
+    try {
+      for (let previous = ""; ;) {
+        const watchdog = after(resumable ? 3 * heartbeat : LONGEST_WAIT, drop);
+        const chunk = await reader
+          .read()
+          .then(({ value }) => value, resumable ? ignore : undefined)
+          .finally(() => clearTimeout(watchdog));
+        if (!chunk) return;
+
+        // Only new text is searched, so that a long event costs no more than its length.
+        const raw = decoder.decode(chunk, { stream: true });
+        let text = (previous === "\r" ? raw.replace(/^\n/, "") : raw).replace(/\r\n?/g, "\n");
+        if (text[0] === "\n" && tail.endsWith("\n"))
+          [tail, text] = [tail.slice(0, -1), `\n${text}`];
+        previous = raw.at(-1) ?? previous;
+        const frames = text.split("\n\n");
+        frames[0] = tail + frames[0];
+        tail = frames.pop() ?? "";
+        yield [frames, chunk];
+        if (tail.length > (options.maxEventBytes ?? 64 << 20)) {
+          throw named("EventTooLarge", "an event is larger than maxEventBytes");
+        }
+      }
+    } finally {
+      drop();
+    }
+  }
+
+  /**
+   * Waits until the next attempt is due, or says that there is to be none.
+   * @param {string} reason
+   */
+  async function pause(reason, atLeast = 0) {
+    stopped.throwIfAborted();
+    deadline ||= now() + atLeast + resumeFor;
+    const delay = Math.min(atLeast + (ceiling * (1 + Math.random())) / 2, deadline - now());
+    if (delay < 0) return false;
+    ceiling = Math.min(2 * ceiling || FIRST_DELAY, MAX_DELAY);
+    options.onReconnect?.({ attempt: ++attempts, delay, reason, lastEventId: lastId });
+    if (await sleep(delay, stopped)) ceiling = deadline = 0;
+    stopped.throwIfAborted();
+    return true;
+  }
+
+  /**
+   * Sends a request of our own, with the first one's credentials. Gives its response, if one
+   * comes, and the error that this reports.
+   * @param {string} method
+   * @param {URL} target
+   * @param {AbortSignal} [until]
+   * @returns {Promise<[Response | void, any]>}
+   */
+  async function send(method, target, until) {
+    const attempt = new AbortController();
+    const abort = () => attempt.abort();
+    const timer = after(Math.min(3 * heartbeat, resumeFor + 1), abort);
+    const unlisten = listen(abort, [until, "abort"]);
+    // This header, or a cache mode that adds it, would make the server take us for an EventSource.
+    headers.delete("cache-control");
+    const response = await fetch(target.href, {
+      credentials: request?.credentials,
+      ...init,
+      method,
+      headers,
+      body: null,
+      cache: "default",
+      redirect: "manual",
+      keepalive: !until,
+      signal: attempt.signal,
+    }).catch(ignore);
+    const error = response && !isEventStream(response) && (await errorOf(response));
+    clearTimeout(timer);
+    unlisten();
+    return [response, error];
+  }
+
+  /** Ends the call early, and cancels the stream if the call started it and it is not over. */
+  async function stop() {
+    stopper.abort(signal?.reason);
+    if (!cancelUrl || options.cancelOnClose === false) return;
+    if (END_LINE.test(tail) || isLast(lastEvent)) return;
+    headers.delete("last-event-id");
+    for (let tries = 3; tries--;) {
+      const [response] = await send("DELETE", cancelUrl);
+      if (response && response.status < 500) return;
+    }
+  }
+
+  /**
+   * @param {string} reason
+   * @param {number} [statusCode]
+   */
+  function failure(reason, statusCode) {
+    const error = named("ResumeFailed", `the stream was cut and cannot be resumed: ${reason}`);
+    return Object.assign(error, { statusCode, lastEventId: lastId });
+  }
+
+  signal?.throwIfAborted();
+  const unlisten = listen(stop, [signal, "abort"]);
+  /** @param {unknown} error */
+  const fail = (error) => {
+    unlisten();
+    throw error;
+  };
+  const first = await ask().catch(fail);
+  const reference = first.headers.get("midstream-location");
+  const interval = first.headers.get("midstream-heartbeat");
+  const isOurs = reference || interval;
+  if (!isEventStream(first) || !first.body || (!isOurs && options.checkEndings === false)) {
+    unlisten();
+    return first;
+  }
+
+  heartbeat = Number(interval) || heartbeat;
+  const isGet = method === "GET";
+  const firstUrl = first.url || url.href;
+  const resumeUrl = locate(reference || (isGet && firstUrl), topicUrl ?? firstUrl, url);
+  // A GET may be a second reader of a topic's stream, so it never counts as having started one.
+  cancelUrl = isGet || lastId ? undefined : resumeUrl;
+  const chunks = isOurs ? follow(first, resumeUrl) : judge(first);
+
+  /** @type {UnderlyingDefaultSource<Uint8Array>} */
+  const source = {
+    async pull(body) {
+      const { value } = await chunks.next().catch(fail);
+      stopped.throwIfAborted();
+      if (value) return body.enqueue(value);
+      unlisten();
+      body.close();
+    },
+    async cancel() {
+      unlisten();
+      if (cancelUrl) await Promise.race([chunks.next().catch(ignore), sleep(LAST_LOOK)]);
+      stop();
+      first.body?.cancel().catch(ignore);
+    },
+  };
+  const response = new Response(new ReadableStream(source, { highWaterMark: 0 }), first);
+  return Object.defineProperty(response, "url", { value: firstUrl });
+}
+
+/**
+ * The URL that a `Midstream-Location` means, unless it has another origin than the request.
+ * @param {string | false} reference
+ * @param {URL | string} base
+ * @param {URL} requestUrl
+ */
+function locate(reference, base, requestUrl) {
+  if (!reference) return;
+  const url = new URL(reference, base);
+  // A topic's route may have a query of its own, which the response cannot know.
+  for (const [name, value] of typeof base === "string" ? [] : base.searchParams) {
+    if (!url.searchParams.has(name)) url.searchParams.set(name, value);
+  }
+  if (url.origin === requestUrl.origin) return url;
+}
+
+/**
+ * Two functions: one sees a stream's frames, and one says from its tail if it is a cut answer.
+ * @param {boolean} announced Whether a header has said that the stream is an answer.
+ * @returns {[(frame: string) => void, (tail: string) => unknown]}
+ */
+function watchAnswer(announced) {
+  // Whether each choice is finished. It stays empty for a stream of no known kind.
+  const finished = new Map(announced ? [[0, false]] : []);
+  let endsAtDone = true;
+  let ended = false;
+  let count = 0;
+
+  /** @param {string} frame */
+  function see(frame) {
+    const event = (finished.size || count < MAX_STRANGERS) && payloadOf(frame);
+    const { type, choices, candidates } = event || {};
+    if (event) count++;
+    if (
+      (type === "message_start" && event.message) ||
+      (type === "response.created" && event.response) ||
+      (type === "RUN_STARTED" && event.threadId && event.runId)
+    ) {
+      finished.set(0, (ended = endsAtDone = false));
+    }
+    for (const choice of [choices ?? candidates ?? []].flat()) {
+      const { index = 0, delta, content, finish_reason, finishReason } = choice ?? {};
+      if (delta instanceof Object || (finish_reason && finished.size)) {
+        finished.set(index, finished.get(index) || finish_reason);
+      }
+      // Gemini's finish reason holds only until more content comes.
+      if (content?.parts || (finishReason && finished.size)) finished.set(index, finishReason);
+    }
+    ended ||= DONE.test(frame) ? endsAtDone : endsAnswer(frame, event);
+  }
+
+  /** @param {string} tail */
+  function isCut(tail) {
+    see(tail);
+    const isHalf = hasData(tail) && !payloadOf(tail);
+    return !ended && [...finished.values()].some((reason) => isHalf || !reason);
+  }
+
+  return [see, isCut];
+}
+
+/**
+ * @param {string} frame
+ * @param {any} event
+ */
+const endsAnswer = (frame, event) =>
+  event?.error || LAST_TYPE.test(event?.type) || ERROR_EVENT.test(frame);
+
+/**
+ * Whether this frame alone ends an answer, well or badly.
+ * @param {string} frame
+ */
+function isLast(frame) {
+  const event = payloadOf(frame);
+  return DONE.test(frame) || endsAnswer(frame, event) || event?.candidates?.[0]?.finishReason;
+}
+
+const isDropNotice = (frame = "") => !idOf(frame) && /reader_dropped/i.test(frame);
+
+const hasData = (frame = "") => frame.startsWith("data") || frame.includes("\ndata");
+
+const dataLines = (frame = "") => frame.split("\n").filter(hasData).join("\n");
+
+const idOf = (frame = "") => ID.exec(frame)?.[2];
+
+/** A frame's data as JSON, if it is that. */
+function payloadOf(frame = "") {
+  try {
+    return JSON.parse(dataLines(frame).replace(/(^|\n)data:/g, ""));
+  } catch {
+    return undefined;
+  }
+}
+
+/**
+ * An event id's stream and seq. The stream is empty if the id has no seq.
+ * @returns {[string, number]}
+ */
+function positionOf(id = "") {
+  const [, stream = "", seq] = /(.*):(\d+)$/.exec(id) ?? [];
+  return [stream, Number(seq)];
+}
+
+/** @param {Response} response */
+const isEventStream = (response, status = 200) =>
+  response.status === status &&
+  /^text\/event-stream/i.test(response.headers.get("content-type") ?? "");
+
+/** @param {Response} response */
+const isGatewayError = ({ status }) => /50[234]/.test(`${status}`);
+
+/** @param {Response} response */
+const errorOf = (response) => response.json().then((body) => body?.error, ignore);
+
+// Pages on plain HTTP lack `crypto.randomUUID`.
+const newKey = () =>
+  crypto.getRandomValues(new Uint8Array(32)).reduce((key, n) => key + (n % 16).toString(16), "mk_");
+
+/**
+ * Adds a listener to those of the targets that exist, and returns the function that removes it.
+ * @param {(event: Event) => unknown} listener
+ * @param {[any, string][]} events
+ */
+function listen(listener, ...events) {
+  for (const [target, type] of events) target?.addEventListener?.(type, listener);
+  return () => {
+    for (const [target, type] of events) target?.removeEventListener?.(type, listener);
+  };
+}
+
+/**
+ * Waits, and says whether an abort or the return of the network or the tab cut the wait short.
+ * @param {number} seconds
+ * @param {AbortSignal} [signal]
+ */
+const sleep = (seconds, signal) =>
+  new Promise((resolve) => {
+    const wake = (/** @type {unknown} */ event) => {
+      clearTimeout(timer);
+      unlisten();
+      resolve(event);
+    };
+    const timer = after(seconds, () => wake(false));
+    const unlisten = listen(
+      wake,
+      [signal, "abort"],
+      [globalThis, "online"],
+      [globalThis.document, "visibilitychange"],
+    );
+  });
+
+/**
+ * @param {number} seconds
+ * @param {() => unknown} action
+ */
+const after = (seconds, action) => setTimeout(action, 1000 * Math.min(seconds, LONGEST_WAIT));
+
+const named = (name = "", message = "") => Object.assign(Error(message), { name });
+const encode = (text = "") => new TextEncoder().encode(text);
+const now = () => performance.now() / 1000;
+const ignore = () => {};
