@@ -30,7 +30,9 @@ node:
 	cd tests/node && npm install --no-audit --no-fund --ignore-scripts
 
 lint-js: node
-	$(NODE_BIN)/eslint --config tests/node/eslint.config.js tests/node
+	$(NODE_BIN)/eslint --config tests/node/eslint.config.js \
+		src/midstream/client/browser tests/node tests/browser
+	$(NODE_BIN)/tsc --project tests/node
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
