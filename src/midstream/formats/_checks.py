@@ -99,10 +99,12 @@ def is_done(frame: bytes) -> bool:
 
 def is_aside(frame: bytes) -> bool:
     """Whether a frame is an app's own text between an answer's events, which no reader takes."""
-    fields = fields_of(frame)
+    if frame.count(b"\n") >= MAX_EVENT_LINES:
+        return True
+    fields = parse_frame(frame)
     if fields.data is None or fields.error is not None or fields.event == b"error":
         return False
-    return not fields.data.lstrip().startswith((b"{", b"["))
+    return not fields.data.lstrip().startswith((b"{", b"["))  # The second may be [DONE].
 
 
 def kind_by_signature(payload: bytes) -> str | None:

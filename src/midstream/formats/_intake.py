@@ -35,6 +35,11 @@ _ERROR_LINE: Final = re.compile(rb"\nerror(?![^:\n]):? ?(.*)")
 
 # An id that the standard takes, and that is not empty.
 _ID_LINE: Final = re.compile(rb"^id: ?+[^\0\n]++$", re.MULTILINE)
+# A line that is more than a comment or noise: JSON, a field, or the first letters of one.
+_EVENT_START: Final = re.compile(
+    rb"^[ \t]*+(?:[{\[]|(?:data|event|id|retry):|(?:d|da|dat|data|e|ev|eve|even|event|i|id)$)",
+    re.MULTILINE,
+)
 
 _TOO_LARGE: Final = "An event of the stream is larger than the server's limit."
 _NOT_UTF8: Final = "The agent sent an event that is not valid UTF-8."
@@ -102,13 +107,15 @@ class Intake:
         self._between_events = False
         if self.fault is not None:
             return events
-        cut = False
+        cut, data = False, None
         for last in self._framer.finish():
             for frame in self._mended(last):
                 cut = self._is_cut(frame)
-                if not (cut and _has_data(_sort_lines(frame)[0])):
+                data = fields_of(frame).data if cut else None
+                if data is None:
                     self._take(frame, events)
-        self.fault = self.fault or self._verdict(cut)
+        in_payload = data is not None and data.lstrip().startswith(b"{")
+        self.fault = self.fault or self._explain(self.judge.fault(cut, in_payload=in_payload))
         return events
 
     def _push_any(self, chunk: Chunk) -> list[bytes]:
@@ -130,11 +137,15 @@ class Intake:
         return events
 
     def _take_all(self, frames: list[bytes], events: list[bytes]) -> None:
+        if len(frames) > 1 and _only_comments(b"\n".join(frames)):
+            return
         for frame in frames:
-            if frame[0] == _COLON and LF not in frame and frame.find(b"data") < 0:
-                continue
             if _is_ordinary(frame):
                 self._keep(frame, events)
+            elif _only_comments(frame):
+                continue
+            elif self.own_ids is not None and _is_ordinary(rest := _without_id(frame)):
+                self._keep(rest, events)
             else:
                 for part in self._mended(frame):
                     self._take(part, events)
@@ -185,20 +196,19 @@ class Intake:
         """Whether the frame at which an answer stopped is a fragment. Of others, nobody knows."""
         if self.judge.format is PLAIN and self.judge.fault(cut=True) is None:
             return False
-        kept, text = _sort_lines(frame)
-        fields = fields_of(kept)
+        fields = fields_of(frame)
         if fields.data is None:
-            return bool(kept or text.strip())
+            return _EVENT_START.search(frame) is not None
         is_error_text = fields.event == b"error" and fields.data.lstrip()[:1] not in (b"", b"{")
         return not (is_error_text or is_whole(fields.data))
 
-    def _verdict(self, cut: bool) -> Fault | None:
-        fault = self.judge.fault(cut)
+    def _explain(self, fault: Fault | None) -> Fault | None:
+        """The judge's verdict, unless the source ended with words of its own."""
         text = self._text.strip()
         if text and self.own_ids is None:
             return _in_upstreams_words(text, explain_body(text))
         # A gateway may say why it breaks off. Shorter text is a field's name, cut.
-        if fault is not None and not fault.logged and len(text) > len(b"event"):
+        if fault is not None and not fault.logged and len(text) > len("event"):
             return _in_upstreams_words(text, fault.cause)
         return fault
 
@@ -206,6 +216,19 @@ class Intake:
 def _is_ordinary(frame: bytes) -> bool:
     head, newline, last = frame.rpartition(b"\n")
     return last[:5] == b"data:" and (not newline or (head[:6] == b"event:" and LF not in head))
+
+
+def _without_id(frame: bytes) -> bytes:
+    """A frame without the id line that it begins or ends with."""
+    if frame[:3] == b"id:":
+        return frame.partition(b"\n")[2]
+    rest, _, last = frame.rpartition(b"\n")
+    return rest if last[:3] == b"id:" else frame
+
+
+def _only_comments(lines: bytes) -> bool:
+    """Whether all lines are comments, and none has an event glued to it."""
+    return lines[0] == _COLON and lines.count(b"\n:") == lines.count(b"\n") and b"data" not in lines
 
 
 def _has_data(kept: bytes) -> bool:

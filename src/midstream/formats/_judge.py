@@ -79,8 +79,8 @@ class Judge:
         self._check: Check | None = None if self.format is PLAIN else check_for(self.format)
         self._fillers = 0
         self._strangers = 0
-        # While looking: an empty chat chunk, which counts as the signature if no other follows.
-        self._chat_opening: bytes | None = None
+        # While looking: empty chat chunks, which count as the signature if no other follows.
+        self._chat_opening: list[bytes] = []
         self._end_marked = False  # by a mark that came when the answer was whole
         self._failure: Fault | None = None
         # A check that has refused an event is replaced, and the new one has missed the start.
@@ -121,15 +121,18 @@ class Judge:
             return self._weigh(check, frame)
         return True
 
-    def fault(self, cut: bool = False) -> Fault | None:
-        """The verdict if the source stops now. `cut` says that it stopped inside a frame."""
+    def fault(self, cut: bool = False, *, in_payload: bool = False) -> Fault | None:
+        """The verdict if the source stops now.
+
+        `cut` says that it stopped inside a frame, and `in_payload` that this was inside its JSON.
+        """
         if self._failure is not None or not self._check_endings:
             return self._failure
-        if self._check is None and self._chat_opening is None:
+        if self._check is None and not self._chat_opening:
             return None
         is_agent = isinstance(self.format, AgentFormat)
-        # Half a frame may be more of the answer, unless an end mark has ruled that out.
-        if self.whole and (not cut or (self._end_marked and not is_agent)):
+        # After an answer's end mark, only the start of another payload shows that more was to come.
+        if self.whole and (not cut or (self._end_marked and not is_agent and not in_payload)):
             return None
         place = "inside an event" if cut else "between events"
         cause = f"the stream stopped {place}, before its end was marked"
@@ -141,16 +144,16 @@ class Judge:
         if kind := kind_by_signature(payload):
             return self._follow(kind, frame)
         if is_empty_chat_chunk(payload):
-            self._chat_opening = frame
+            self._chat_opening.append(frame)
             self._fillers += 1
         elif is_filler(fields):
             self._fillers += 1
-        elif self._chat_opening is not None and _concludes_chat(frame):
+        elif self._chat_opening and _concludes_chat(frame):
             return self._follow("chat", frame)
         else:
             self._strangers += 1
         if self._fillers > _MAX_FILLERS or self._strangers > _MAX_STRANGERS:
-            if self._chat_opening is not None:
+            if self._chat_opening:
                 return self._follow("chat", frame)
             self.watching = False
         return True
@@ -158,9 +161,10 @@ class Judge:
     def _follow(self, kind: str, frame: bytes) -> bool:
         self.format = format_of(kind)
         self._check = check_for(self.format)
-        if kind == "chat" and self._chat_opening is not None:
-            self.admit(self._chat_opening)
-        self._chat_opening = None
+        if kind == "chat":
+            for earlier in self._chat_opening:  # They say how many choices there are.
+                self.admit(earlier)
+        self._chat_opening.clear()
         return self.admit(frame)
 
     def _weigh(self, check: Check, frame: bytes) -> bool:
