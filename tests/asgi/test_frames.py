@@ -24,16 +24,16 @@ async def served(hub, *script, **options):
 @pytest.mark.parametrize(
     ("sent", "expected"),
     [
-        (b"event: e\ndata: a\n\n", b"id: S:0\nevent: e\ndata: a\n\n"),
-        (b"\xef\xbb\xbfdata: a\r\ndata: b\r\n\r\n", b"id: S:0\ndata: a\ndata: b\n\n"),
-        (b"data: no blank line", b"id: S:0\ndata: no blank line\n\n"),
-        (b"retry: 5\ndata: a\n\n", b"id: S:0\nretry: 5\ndata: a\n\n"),
+        (b"event: e\ndata: a\n\n", b"event: e\ndata: a\nid: S:0\n\n"),
+        (b"\xef\xbb\xbfdata: a\r\ndata: b\r\n\r\n", b"data: a\ndata: b\nid: S:0\n\n"),
+        (b"data: no blank line", b"data: no blank line\nid: S:0\n\n"),
+        (b"retry: 5\ndata: a\n\n", b"retry: 5\ndata: a\nid: S:0\n\n"),
         (
             b"retry: 5\n\ndata: a\n\ndata: b\n\n",
-            b"id: S:0\nretry: 5\ndata: a\n\nid: S:1\ndata: b\n\n",
+            b"retry: 5\ndata: a\nid: S:0\n\ndata: b\nid: S:1\n\n",
         ),
-        (b": ping\n\n\n\nevent: lone\n\n: end\nfoo: bar\ndata: a\n\n", b"id: S:0\ndata: a\n\n"),
-        (b"data: a\n\nid: late\ndata: b\n\n", b"id: S:0\ndata: a\n\nid: S:1\ndata: b\n\n"),
+        (b": ping\n\n\n\nevent: lone\n\n: end\nfoo: bar\ndata: a\n\n", b"data: a\nid: S:0\n\n"),
+        (b"data: a\n\nid: late\ndata: b\n\n", b"data: a\nid: S:0\n\ndata: b\nid: S:1\n\n"),
         (b"", b""),
     ],
 )
@@ -59,7 +59,7 @@ LINES = [
     st.integers(1, 40),
 )
 def test_a_client_gets_the_events_that_it_would_get_from_the_app(lines, size):
-    sent = b"".join(line + ending for line, ending in lines)
+    sent = b"data: first\n\n" + b"".join(line + ending for line, ending in lines)
     chunks = [sent[start : start + size] for start in range(0, len(sent), size)]
 
     async def serve():
@@ -94,7 +94,7 @@ async def test_bytes_that_are_not_utf8_are_served_as_they_are(hub):
     call = await Call(Resumable(App(b"data: a\n\ndata: \xff\n\n", FINISH), hub))
 
     seen, error = await collect(hub.events(call.stream_id))
-    assert b"data: \xff\n\n" in call.body
+    assert b"data: \xff\nid: " in call.body
     assert (seen, type(error)) == (["a"], InvalidUtf8)
 
 
@@ -154,7 +154,7 @@ async def test_an_app_with_its_own_ids_hears_at_once_that_its_client_left(hub):
 async def test_own_ids_can_be_replaced(hub):
     body = await served(hub, b"id: 9\ndata: a\n\n", FINISH, replace_ids=True)
 
-    assert body == b"id: S:0\ndata: a\n\n: end\n"
+    assert body == b"data: a\nid: S:0\n\n: end\n"
 
 
 @pytest.mark.parametrize("frame", [b"data: a\n\n", b"id: 1\ndata: a\n\n"])

@@ -1,6 +1,7 @@
 import pytest
 
 from midstream.asgi import Resumable
+from midstream.hub.interface import session_of
 from tests.asgi.support import FINISH, App, Call
 
 
@@ -20,7 +21,7 @@ async def test_later_requests_need_the_first_ones_credentials(hub, name):
     await first
 
     assert (await Call(app, first.location, headers={name: "hunter2"})).data == ["private"]
-    assert "hunter2" not in (await (await hub._session()).record(first.stream_id)).meta
+    assert "hunter2" not in (await (await session_of(hub)).stream(first.stream_id)).record.meta
 
 
 async def test_a_key_in_the_query_travels_with_the_location(hub):

@@ -5,7 +5,6 @@ import pytest
 from midstream.asgi import Resumable
 from midstream.hub import Hub
 from tests.asgi.support import FINISH, App, Call
-from tests.hub.support import write
 from tests.support.faults import Faults
 
 UNKNOWN = "ms_" + "0" * 32
@@ -75,7 +74,7 @@ async def test_the_apps_own_after_parameter_is_not_a_position(app, ended):
 async def test_any_request_resumes_by_its_last_event_id(app, ended, method):
     call = await Call(app, method=method, headers={"Last-Event-ID": f"{ended.stream_id}:0"})
 
-    assert call.body == f"id: {ended.stream_id}:1\ndata: b\n\n: end\n".encode()
+    assert call.body == f"data: b\nid: {ended.stream_id}:1\n\n: end\n".encode()
 
 
 async def test_options_always_reaches_the_app(hub):
@@ -107,7 +106,8 @@ async def test_delete_leaves_an_ended_stream_as_it_is(app, ended):
 async def test_nothing_left_is_a_204(app, ended):
     call = await Call(app, ended.location + "&after=1")
 
-    assert (call.status, call.body, call.headers) == (204, b"", {"cache-control": "no-store"})
+    assert (call.status, call.body, call.headers["cache-control"]) == (204, b"", "no-store")
+    assert call.headers["content-type"].startswith("text/event-stream")
 
 
 @pytest.mark.parametrize(
@@ -116,14 +116,12 @@ async def test_nothing_left_is_a_204(app, ended):
         {"query": f"midstream={UNKNOWN}"},
         {"query": f"midstream={UNKNOWN}", "method": "DELETE"},
         {"query": "midstream="},
-        {"query": "midstream=chosen-by-the-app"},
+        {"query": "midstream=never-written"},
         {"method": "POST", "headers": {"Last-Event-ID": f"{UNKNOWN}:3"}},
         {"method": "POST", "headers": {"Last-Event-ID": f"{UNKNOWN[:-1]}:3"}},
     ],
 )
-async def test_an_unknown_or_not_generated_id_is_a_404(app, route, hub, request_):
-    await write(hub, ["private"], "chosen-by-the-app")
-
+async def test_an_unknown_id_is_a_404(app, route, request_):
     call = await Call(app, **request_)
 
     assert (call.status, call.error, route.calls) == (404, "unknown_stream", 0)
@@ -132,9 +130,10 @@ async def test_an_unknown_or_not_generated_id_is_a_404(app, route, hub, request_
 
 async def test_dropped_events_are_a_410():
     async with Hub(max_stream_bytes=2000) as hub:
-        stream_id = await write(hub, ["x" * 100] * 100)
+        app = Resumable(App(b"data: %b\n\n" % (b"x" * 100) * 100, FINISH), hub)
+        first = await Call(app)
 
-        call = await Call(Resumable(App(), hub), f"midstream={stream_id}&after=3")
+        call = await Call(app, f"{first.location}&after=3")
 
     assert (call.status, call.error) == (410, "events_expired")
 

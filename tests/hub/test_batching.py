@@ -48,4 +48,4 @@ async def test_a_busy_hub_gathers_events_until_a_writer_flushes(hub):
 async def test_a_stream_id_with_percent_signs_is_written_as_it_is(hub):
     reply = await hub.reply(await write(hub, ["%s"], "100%d%"))
 
-    assert await body_of(reply) == b"id: 100%d%:0\ndata: %s\n\n: end\n"
+    assert await body_of(reply) == b"data: %s\nid: 100%d%:0\n\n: end\n"

@@ -72,7 +72,7 @@ async def test_a_large_event_arrives_whole_and_in_bounded_parts(hub):
 
     chunks = [chunk async for chunk in (await hub.reply(stream_id, "s:0")).body]
 
-    assert b"".join(chunks).decode() == f"id: s:1\ndata: {large}\n\nid: s:2\ndata: b\n\n: end\n"
+    assert b"".join(chunks).decode() == f"data: {large}\nid: s:1\n\ndata: b\nid: s:2\n\n: end\n"
     assert max(map(len, chunks)) <= 256 * 1024
 
 

@@ -4,12 +4,13 @@ import pytest
 
 from midstream import ReaderStalled
 from midstream.hub import Hub
+from midstream.sse import decode_event
 from tests.hub.support import body_of, collect, write
 from tests.support.waiting import eventually
 
 CANCELLED = (
-    b'id: s:1\nevent: error\ndata: {"error":{"type":"stream_cancelled",'
-    b'"message":"The stream was cancelled."}}\n\n: end\n'
+    b'event: error\ndata: {"error":{"type":"stream_cancelled",'
+    b'"message":"The stream was cancelled."}}\nid: s:1\n\n: end\n'
 )
 
 
@@ -25,8 +26,8 @@ async def test_a_reply_has_the_frames_and_the_end_mark(hub):
         "X-Accel-Buffering": "no",
         "Midstream-Heartbeat": "15",
     }
-    assert await body_of(reply) == b"id: s:0\ndata: a\n\nid: s:1\ndata: b\n\n: end\n"
-    assert await body_of(await hub.reply("s", "s:0")) == b"id: s:1\ndata: b\n\n: end\n"
+    assert await body_of(reply) == b"data: a\nid: s:0\n\ndata: b\nid: s:1\n\n: end\n"
+    assert await body_of(await hub.reply("s", "s:0")) == b"data: b\nid: s:1\n\n: end\n"
 
 
 async def test_an_ended_stream_with_nothing_left_is_a_204(hub):
@@ -42,7 +43,7 @@ async def test_the_error_of_a_cancelled_stream_is_an_event_with_the_next_id(hub)
         await writer.send("a")
         await hub.cancel("s")
 
-    assert await body_of(await hub.reply("s")) == b"id: s:0\ndata: a\n\n" + CANCELLED
+    assert await body_of(await hub.reply("s")) == b"data: a\nid: s:0\n\n" + CANCELLED
     assert await body_of(await hub.reply("s", "s:0")) == CANCELLED
     assert (await hub.reply("s", "s:1")).status == 204
     assert (await hub.reply("s", "s:2")).status == 400
@@ -75,7 +76,7 @@ async def test_silence_brings_heartbeats_without_a_blank_line():
             assert [await anext(body) for _ in range(3)] == [b": keep-alive\n"] * 3
             await writer.send("a")
 
-        assert b"".join([chunk async for chunk in body]) == b"id: s:0\ndata: a\n\n: end\n"
+        assert b"".join([chunk async for chunk in body]) == b"data: a\nid: s:0\n\n: end\n"
 
 
 async def test_a_reader_that_accepts_nothing_is_let_go():
@@ -89,6 +90,7 @@ async def test_a_reader_that_accepts_nothing_is_let_go():
 
         await eventually(has_no_reader)
 
+        assert json.loads(decode_event(await anext(body)).data)["error"]["type"] == "reader_dropped"
         with pytest.raises(ReaderStalled):
             await anext(body)
 

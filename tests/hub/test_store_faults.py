@@ -107,7 +107,7 @@ async def test_a_store_that_lost_its_tail_fails_the_stream_and_reuses_no_seq():
         assert seen == ["0", "1"]
         assert isinstance(error, StreamFailed)
         assert b"id:" not in await body_of(await hub.reply("s", "s:1"))
-        assert (await body_of(await hub.reply("s", "s:4"))).startswith(b"id: s:5\nevent: error")
+        assert (await body_of(await hub.reply("s", "s:4"))).endswith(b"}\nid: s:5\n\n: end\n")
 
 
 async def test_an_unreachable_store_is_a_503_or_for_a_browser_an_empty_stream():

@@ -2,9 +2,8 @@
 
 from starlette.responses import Response
 
-from midstream.asgi._delivery import deliver_body
-from midstream.asgi._interrupt import Interrupt
-from midstream.asgi._types import Receive, Scope, Send
+from midstream.asgi.delivery import deliver_body
+from midstream.asgi.messages import Receive, Scope, Send
 from midstream.hub import Reply
 
 __all__ = ["ReplyResponse"]
@@ -27,6 +26,6 @@ class ReplyResponse(Response):
         await send(
             {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
         )
-        await deliver_body(self._reply, receive, send, Interrupt())
+        await deliver_body(self._reply, scope, receive, send)
         if self.background is not None:
             await self.background()

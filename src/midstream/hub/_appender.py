@@ -4,10 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from time import monotonic, time
+from typing import Any
 
 from midstream.errors import EventTooLarge, StreamEnded
-from midstream.hub._endings import STORE_LOST, TAIL_LOST, WRITER_LOST
-from midstream.hub._feed import Feed
+from midstream.formats import Judge
+from midstream.hub._endings import COMPLETED, STORE_LOST, TAIL_LOST, WRITER_LOST, ending_for
+from midstream.hub._head import Head, decode_meta, encode_meta
 from midstream.hub._observer import Observer
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, Page, Record, Segment, Write
@@ -17,48 +19,60 @@ logger = logging.getLogger("midstream.hub")
 
 # A source that blocks the loop between its events would keep them from ever being committed.
 _LONGEST_HOLD = 0.05
+_LONGEST_MODEL_NAME = 200
 
 
 class Appender:
     """Numbers and gathers a stream's frames, and makes sense of the store's answers.
 
-    It does no I/O: the committer takes its writes and reports back.
+    It does no I/O. The committer calls `take` for a write, and reports back with `applied`,
+    `refused` or `unanswered`. Until then `take` gives the same write again, so that after a lost
+    answer the store's refusal shows whether the first try got through.
     """
 
     def __init__(
         self,
-        feed: Feed,
+        head: Head,
+        record: Record,
         limits: Limits,
         observer: Observer,
         enqueue: Callable[["Appender"], None],
         hurry: Callable[[], None],
     ) -> None:
-        self.feed = feed
-        self.next_seq = feed.head
+        self.head = head
+        self.stream_id = head.stream_id
+        self.topic = record.topic
+        self.meta = decode_meta(record.meta)
+        self.next_seq = head.next
         self.accepting = True
+        self.wrote_ending = False
+        # What it learns of the stream's kind and model is stored with the next write.
+        self.judge: Judge | None = None
         # Called once when no more frames are accepted, so that the source can be stopped.
         self.on_stop: Callable[[], object] | None = None
-        self.renewed_at = monotonic()
-        self._began_at: float | None = self.renewed_at
+        self.began_at = self.renewed_at = monotonic()
+        self.token = record.token
         self._limits = limits
         self._observer = observer
         self._enqueue = enqueue
         self._hurry = hurry
-        self._template = b"id: %b:%%d\n%%b" % feed.stream_id.encode().replace(b"%", b"%%")
+        self._template = _template(head.stream_id)
+        self._base = 0
         # The log is trimmed by whole segments, so they must be small beside its limit.
         self._segment_bytes = min(CHUNK_BYTES, limits.max_stream_bytes // 8, limits.max_event_bytes)
         self._frames: list[bytes] = []
         self._size = 0
         self._held_since = 0.0
+        self._meta_changed = False
         self._ending: Ending | None = None
         self._unsettled: Write | None = None
-        feed.on_close.append(self._stop)
+        head.on_close.append(self._stop)
 
     def add(self, frame: bytes) -> bool:
-        """Queue an encoded event that has no id. If this is true, `flush` before adding more."""
+        """Queue an event's lines, without an id or a last newline. If true, `flush` before more."""
         if not self.accepting:
             raise self.refusal()
-        frame = self._template % (self.next_seq, frame)
+        frame = self._template % (frame, self._base + self.next_seq)
         held = self._size
         size = held + len(frame)
         full = size > self._segment_bytes
@@ -75,6 +89,18 @@ class Appender:
         self._enqueue(self)
         return full
 
+    def describe(self, *, at_once: bool = False, **members: Any) -> None:
+        """Change members of the meta, with the next write or else `at_once`."""
+        self.meta.update(members)
+        self._meta_changed = True
+        if at_once:
+            self._enqueue(self)
+
+    def number_from(self, name: str, base: int) -> None:
+        """Give the events the ids `<name>:<base + seq>`. Only before the first."""
+        self._template, self._base = _template(name), base
+        self.describe(ids=[name, base])
+
     def end(self, ending: Ending) -> None:
         """End the stream after the frames queued so far, unless it is ending already."""
         if self.accepting:
@@ -82,26 +108,35 @@ class Appender:
             self._enqueue(self)
             self._stop()
 
+    def break_off(self, ending: Ending) -> None:
+        """As `end`, unless the events show that the answer was over, or hold their own error."""
+        fault = self.judge and self.judge.fault()
+        if fault and fault.logged:
+            ending = ending_for(fault)
+        elif self.judge and self.judge.over and not fault:
+            ending = COMPLETED
+        self.end(ending)
+
     async def flush(self) -> None:
         """Wait until what was queued is committed, an ending included, or never will be."""
-        feed, target, ending = self.feed, self.next_seq, self._ending
-        while feed.outcome is None and (ending is not None or feed.head < target):
+        head, target, ending = self.head, self.next_seq, self._ending
+        while head.outcome is None and (ending is not None or head.next < target):
             waiter = asyncio.get_running_loop().create_future()
-            feed.on_progress.append(waiter)
+            head.on_progress.append(waiter)
             self._hurry()
             await waiter
 
     def refusal(self) -> StreamEnded:
         """The error for a producer that writes on."""
-        outcome = self.feed.outcome or self._ending
+        outcome = self.head.outcome or self._ending
         if isinstance(outcome, Ending):
             reason = outcome.message or "It was completed."
         else:
             reason = "It is no longer in the store."
-        return StreamEnded(f"stream {label(self.feed.stream_id)} has ended. {reason}")
+        return StreamEnded(f"stream {label(self.stream_id)} has ended. {reason}")
 
     def take(self) -> Write:
-        """The next write: the same again until it is settled, and empty just to renew the lease."""
+        """The next write. An empty one renews the lease."""
         if self._unsettled is None:
             seq = self.next_seq - len(self._frames)
             segment = None
@@ -110,11 +145,10 @@ class Appender:
                 segment = Segment(seq, self.next_seq, b"".join(self._frames), at)
                 self._frames.clear()
                 self._size = 0
-                if self._began_at is not None:
-                    self._observer.first_event(self._held_since - self._began_at)
-                    self._began_at = None
+                if not seq:
+                    self._observer.first_event(self._held_since - self.began_at)
             self._unsettled = Write(
-                self.feed.stream_id, self.feed.token, seq, segment, self._ending
+                self.stream_id, self.token, seq, segment, self._ending, False, self._new_meta()
             )
         return self._unsettled
 
@@ -122,21 +156,24 @@ class Appender:
         """The store committed `write`."""
         self._unsettled = None
         self.renewed_at = started_at
+        if write.meta is not None:
+            self.head.meta = write.meta
         if write.segment is not None:
-            self.feed.publish(write.segment)
+            self.head.publish(write.segment)
         if write.ending is not None:
-            self.feed.close(write.ending, write.segment.end if write.segment else write.seq)
+            self.wrote_ending = True
+            self.head.close(write.ending, write.segment.end if write.segment else write.seq)
         elif self._frames or self._ending is not None:
             self._enqueue(self)
 
     def refused(self, write: Write, record: Record | None, started_at: float) -> None:
         """The store did not apply `write` this time; `record` is what it holds."""
         if record is None or record.token != write.token:
-            self.feed.absorb(None)
+            self.head.absorb(None)
             return
         # An earlier try got through and its answer was lost.
         repeated = [write.segment] if write.segment and record.next == write.segment.end else []
-        self.feed.absorb(Page(record, repeated))
+        self.head.absorb(Page(record, repeated))
         if record.ending is not None:
             return
         if repeated and not record.lapsed:
@@ -156,10 +193,27 @@ class Appender:
         if monotonic() - self.renewed_at < self._limits.lease:
             self._enqueue(self)
         else:
-            self.feed.close(STORE_LOST)
+            self.head.close(STORE_LOST)
+
+    def _new_meta(self) -> str | None:
+        judge, meta = self.judge, self.meta
+        if judge is not None and "model" not in meta and (kind := judge.format.kind):
+            if kind != meta.get("kind"):
+                self.describe(kind=kind)
+            if judge.model:
+                model = judge.model[:_LONGEST_MODEL_NAME]
+                self.describe(model=model.encode(errors="replace").decode())
+        if not self._meta_changed:
+            return None
+        self._meta_changed = False
+        return encode_meta(meta)
 
     def _stop(self) -> None:
         self.accepting = False
         on_stop, self.on_stop = self.on_stop, None
         if on_stop is not None:
             on_stop()
+
+
+def _template(name: str) -> bytes:
+    return b"%%b\nid: %b:%%d\n\n" % name.encode().replace(b"%", b"%%")

@@ -71,7 +71,7 @@ class Committer:
         writes: list[Write] = []
         size = 0
         for appender in queued:
-            if appender.feed.outcome is not None:
+            if appender.head.outcome is not None:
                 continue
             if size >= _BATCH_BYTES or len(writes) >= _BATCH_STREAMS:
                 self._queue[appender] = None

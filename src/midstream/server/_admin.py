@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Mount, Route
 
-from midstream.asgi._types import App, Receive, Scope, Send
+from midstream.asgi.messages import App, Receive, Scope, Send
 from midstream.hub import Hub
 from midstream.server._health import Health
 from midstream.server._http import error_response

@@ -5,8 +5,7 @@ import zlib
 
 import aiohttp
 
-from midstream.asgi._response import is_event_stream
-from midstream.asgi._types import Headers, Message, Send
+from midstream.asgi.messages import Headers, Message, Send, is_event_stream
 from midstream.server._upstream import end_to_end
 from midstream.sse.payloads import is_whole
 from midstream.stores.limits import CHUNK_BYTES

@@ -6,8 +6,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.middleware.cors import CORSMiddleware
 
-from midstream.asgi._request import header
-from midstream.asgi._types import App, Receive, Scope, Send
+from midstream.asgi.messages import App, Receive, Scope, Send, header
 from midstream.server._http import error_response
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)

@@ -7,6 +7,7 @@ from time import monotonic
 
 from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.hub import Hub
+from midstream.hub.interface import session_of
 from midstream.stores.contract import Creation
 
 logger = logging.getLogger("midstream.server")
@@ -38,7 +39,7 @@ class Health:
     async def _probe(self) -> bool:
         try:
             async with asyncio.timeout(_TIMEOUT):
-                store = (await self._hub._session()).store
+                store = (await session_of(self._hub)).store
                 await store.create(Creation(self._stream_id, secrets.token_hex(8)))
                 await store.delete(self._stream_id)
         except (StoreUnavailable, InvalidStore, TimeoutError) as error:

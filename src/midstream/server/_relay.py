@@ -10,10 +10,11 @@ from typing import Any
 import aiohttp
 from starlette.responses import Response
 
-from midstream.asgi._request import header
-from midstream.asgi._types import Receive, Scope, Send
+from midstream.asgi.delivery import until_disconnect
+from midstream.asgi.exchange import CAUSE
+from midstream.asgi.messages import Receive, Scope, Send, header
 from midstream.server._answer import Answer
-from midstream.server._http import error_response, until_disconnect
+from midstream.server._http import error_response
 from midstream.server._upstream import Upstream, request_headers
 from midstream.stores.limits import CHUNK_BYTES
 
@@ -64,7 +65,7 @@ class Relay:
             return
         if response is not None:
             async with response:
-                await self._pass_on(response, receive, send)
+                await self._pass_on(response, scope, receive, send)
 
     async def _ask(self, scope: Scope, receive: Receive) -> aiohttp.ClientResponse | None:
         """The upstream's response, or `None` if the client left first."""
@@ -113,7 +114,7 @@ class Relay:
         raise Refusal(413, "request_too_large", f"A request's body may have at most {limit} bytes.")
 
     async def _pass_on(
-        self, response: aiohttp.ClientResponse, receive: Receive, send: Send
+        self, response: aiohttp.ClientResponse, scope: Scope, receive: Receive, send: Send
     ) -> None:
         answer = Answer(response, send)
         await send(answer.start)
@@ -123,6 +124,7 @@ class Relay:
                 await send({"type": "http.response.body"})
         except (aiohttp.ClientError, zlib.error) as error:
             # Left unfinished, a stream is failed and any other response loses its connection.
+            scope[CAUSE] = f"the upstream's answer broke off: {_reason(error)}"
             if not self._session.closed:
                 logger.error("An answer of %s broke off: %s", self._upstream, _reason(error))
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 
-from midstream.asgi._types import Receive, Scope, Send
+from midstream.asgi.delivery import until_disconnect
+from midstream.asgi.messages import Receive, Scope, Send
 from midstream.errors import EventTooLarge
-from midstream.server._http import until_disconnect
 from midstream.server._settings import CannotServe
 from midstream.sse.fields import parse_frame
 from midstream.sse.framing import Framer

@@ -1,7 +1,8 @@
 """One worker's ASGI app, put together from its parts."""
 
-from midstream.asgi import Resumable
-from midstream.asgi._types import App, Receive, Scope, Send
+from midstream.asgi.dispatch import Dispatcher, Options
+from midstream.asgi.exchange import Plan
+from midstream.asgi.messages import App, Receive, Scope, Send
 from midstream.hub import Hub, Observer
 from midstream.server._admin import PREFIX, admin_app
 from midstream.server._guard import Guard
@@ -26,17 +27,6 @@ def make_hub(settings: Settings, observer: Observer | None = None) -> Hub:
     )
 
 
-class _Streams(Resumable):
-    """The middleware, for a server that shuts it down itself instead of through a lifespan."""
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._host.tasks)
-
-    async def shut_down(self) -> None:
-        await self._host.shut_down()
-
-
 class Service:
     """`app` is what the server runs. Make it on the server's event loop."""
 
@@ -48,14 +38,12 @@ class Service:
             if settings.upstream is None
             else Relay(Upstream(settings.upstream), settings.max_body_bytes)
         )
-        self._streams = _Streams(
-            self._source,
-            self.hub,
-            replace_ids=True,
+        options = Options(
             abandon_after=settings.abandon_after,
             max_readerless=settings.max_readerless,
             shutdown_grace=0,
         )
+        self._streams = Dispatcher(Plan(self._source, replace_ids=True), self.hub, options)
         self._admin = admin_app(self.hub, metrics, settings.token)
         self.app: App = Guard(
             self._route, settings.allow_hosts, settings.allow_origins, public=public

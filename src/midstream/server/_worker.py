@@ -12,7 +12,7 @@ from types import FrameType
 import uvicorn
 
 from midstream.errors import InvalidStore, StoreUnavailable
-from midstream.hub._session import wait_until
+from midstream.hub.interface import session_of, wait_until
 from midstream.server._guard import is_loopback
 from midstream.server._service import Service
 from midstream.server._settings import Settings
@@ -78,7 +78,7 @@ class _Worker(uvicorn.Server):
         self._service = Service(self._settings, public=not is_loopback(sockets[0].getsockname()[0]))
         # A worker that starts while the store is down opens it later, and is unhealthy till then.
         with suppress(StoreUnavailable, InvalidStore):
-            await self._service.hub._session()
+            await session_of(self._service.hub)
         try:
             await super().serve(sockets)
         finally:

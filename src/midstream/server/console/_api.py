@@ -11,15 +11,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from midstream.asgi._delivery import deliver
-from midstream.asgi._interrupt import Interrupt
-from midstream.asgi._types import App
+from midstream.asgi.delivery import deliver
+from midstream.asgi.messages import App
+from midstream.formats import Audience
 from midstream.hub import Hub, Reply
-from midstream.hub._reply import REFUSABLE, describe, position, resume
+from midstream.hub.interface import REFUSABLE, Stream, describe, session_of
 from midstream.server._health import PROBE_PREFIX
 from midstream.server._http import error_response
 from midstream.server._replay import SAMPLE
-from midstream.server.console._history import History
+from midstream.server.console._history import raw_events
 from midstream.server.console._page import HEADERS
 from midstream.server.console._updates import updates_reply
 from midstream.sse import Event, decode
@@ -71,11 +71,11 @@ async def _status(hub: Hub, request: Request) -> App:
 
 
 async def _updates(hub: Hub, request: Request) -> App:
-    history, interrupt = await _history(hub, request), Interrupt()
+    stream = await _stream(hub, request)
     # Starlette takes a header for Latin-1, while an id is UTF-8.
     last_id = request.headers.get("last-event-id", "").encode("latin-1").decode(errors="replace")
-    seq = position(history.stream_id, last_id) or history.record.first
-    return _streamed(updates_reply(history, seq, interrupt.fire), interrupt)
+    seq = stream.position(last_id) if last_id else stream.record.first
+    return _streamed(updates_reply(stream, stream.record.next if seq is None else seq))
 
 
 async def _events(hub: Hub, request: Request) -> App:
@@ -84,15 +84,13 @@ async def _events(hub: Hub, request: Request) -> App:
         stop = int(request.query_params.get("stop", start + _MOST_EVENTS))
     except ValueError:
         return error_response(400, "invalid_range", "start and stop must be whole numbers.")
-    history = await _history(hub, request)
-    return _json({"events": await history.raw_events(start, min(stop, start + _MOST_EVENTS))})
+    stream = await _stream(hub, request)
+    return _json({"events": await raw_events(stream, start, min(stop, start + _MOST_EVENTS))})
 
 
 async def _recording(hub: Hub, request: Request) -> App:
-    history, interrupt = await _history(hub, request), Interrupt()
-    record = history.record
-    reply = resume(history.session, history.stream_id, record, record.first, interrupt.fire)
-    return _streamed(reply, interrupt)
+    stream = await _stream(hub, request)
+    return _streamed(stream.reply(stream.record.first, Audience()))
 
 
 async def _cancel(hub: Hub, request: Request) -> App:
@@ -114,15 +112,14 @@ def _stream_id(request: Request) -> str:
     return request.query_params.get("id", "")
 
 
-async def _history(hub: Hub, request: Request) -> History:
-    session, stream_id = await hub._session(), _stream_id(request)
-    return History(session, stream_id, await session.record(stream_id))
+async def _stream(hub: Hub, request: Request) -> Stream:
+    return await (await session_of(hub)).stream(_stream_id(request))
 
 
 def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value), 200, HEADERS, "application/json")
 
 
-def _streamed(reply: Reply, interrupt: Interrupt) -> App:
+def _streamed(reply: Reply) -> App:
     reply.headers.update(HEADERS)
-    return lambda scope, receive, send: deliver(reply, receive, send, interrupt)
+    return partial(deliver, reply)

@@ -1,29 +1,26 @@
 """The event stream that the page follows: a stream's answer, resumable by the stream's own ids."""
 
 import json
-from collections.abc import Callable
-from functools import partial
 
 import msgspec
 
+from midstream.formats import PLAIN, Audience
 from midstream.hub import Reply
-from midstream.hub._cursor import Failure, check_position
-from midstream.hub._endings import COMPLETED
-from midstream.hub._reply import error_event, stream_body, stream_reply
+from midstream.hub.interface import (
+    COMPLETED,
+    Failure,
+    Stream,
+    frames_reply,
+)
 from midstream.server.console._fold import Fold
-from midstream.server.console._history import History
 from midstream.sse import encode, event_id
 from midstream.stores.contract import Ending
 
 
-def updates_reply(history: History, seq: int, on_stall: Callable[[], object]) -> Reply:
+def updates_reply(stream: Stream, seq: int) -> Reply:
     """The updates for the events from `seq` on. Raises one of `REFUSABLE`."""
-    stream_id, limits = history.stream_id, history.session.limits
-    check_position(stream_id, history.record, seq)
-    body = stream_body(
-        partial(Updates, history, seq), partial(error_event, stream_id), limits, on_stall
-    )
-    return stream_reply(body, limits)
+    stream.check(seq)
+    return frames_reply(lambda _: Updates(stream, seq), stream.session.limits, Audience())
 
 
 class Updates:
@@ -33,11 +30,14 @@ class Updates:
     kept between connections: on a resume, whichever worker gets it folds the earlier events again.
     """
 
-    def __init__(self, history: History, seq: int) -> None:
-        self._history = history
-        self._cursor = history.session.cursor(history.stream_id, history.record, seq)
+    format = PLAIN
+    written_at = 0.0
+
+    def __init__(self, stream: Stream, seq: int) -> None:
+        self._stream = stream
+        self._cursor = stream.cursor(seq)
         self._fold = Fold()
-        self._folded = history.record.first
+        self._folded = stream.record.first
         self._ended = False
         self.interrupt = self._cursor.interrupt
         self.close = self._cursor.close
@@ -47,7 +47,7 @@ class Updates:
             return None
         start = self._cursor.seq
         if self._folded < start:
-            async for segment in self._history.segments(self._folded, start):
+            async for segment in self._stream.segments(self._folded, start):
                 self._fold.push(segment)
                 self._fold.take_parts()  # the page has them
             self._folded = start
@@ -62,11 +62,11 @@ class Updates:
     async def _advance(self, start: int, stop: int) -> bytes:
         # The cursor's bytes have no times, so the same events are taken from the store.
         times = []
-        async for segment in self._history.segments(start, stop):
+        async for segment in self._stream.segments(start, stop):
             self._fold.push(segment)
             times.append((round(segment.at, 3), segment.end - segment.seq))
         self._folded = stop
-        last_id = event_id(self._history.stream_id, stop - 1)
+        last_id = event_id(self._stream.id, stop - 1)
         return self._update(last_id, start=start, next=stop, times=times)
 
     def _last(self, ending: Ending) -> bytes:

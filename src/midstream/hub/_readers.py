@@ -10,7 +10,7 @@ from time import time
 import msgspec
 
 from midstream.errors import StoreUnavailable
-from midstream.stores.contract import Store
+from midstream.stores.contract import Tallies
 from midstream.stores.limits import Limits
 
 _ANNOUNCE_DELAY = 0.1  # gathers the comings and goings of a busy moment into one write
@@ -25,14 +25,14 @@ class Resume(msgspec.Struct, frozen=True, gc=False):
     after: int
 
 
-class _Local(msgspec.Struct, omit_defaults=True):
-    """One process's note on one stream, stored as JSON."""
+class _OwnTally(msgspec.Struct, omit_defaults=True):
+    """One process's tally on one stream, stored as JSON."""
 
     readers: int = 0
     resumes: list[Resume] = []
 
 
-class Audience(msgspec.Struct, frozen=True):
+class Readership(msgspec.Struct, frozen=True):
     """A stream's readers in all processes."""
 
     readers: int
@@ -40,24 +40,24 @@ class Audience(msgspec.Struct, frozen=True):
     resumes: tuple[Resume, ...]
 
 
-_decode_note = msgspec.json.Decoder(_Local).decode
+_decode_tally = msgspec.json.Decoder(_OwnTally).decode
 
 
-class Presence:
+class ReaderCounter:
     """Counts this loop's readers, and tells the store soon after each change."""
 
-    def __init__(self, store: Store, limits: Limits) -> None:
+    def __init__(self, store: Tallies, limits: Limits) -> None:
         self._store = store
         self._limits = limits
-        self._author = secrets.token_hex(8)
-        self._reading: dict[str, _Local] = {}
-        self._left: OrderedDict[str, _Local] = OrderedDict()
-        self._changed: dict[str, _Local] = {}
+        self._process = secrets.token_hex(8)
+        self._reading: dict[str, _OwnTally] = {}
+        self._left: OrderedDict[str, _OwnTally] = OrderedDict()
+        self._changed: dict[str, _OwnTally] = {}
         self._due = asyncio.Event()
         self._announcing = asyncio.Lock()
 
     def join(self, stream_id: str, after: int | None) -> None:
-        local = self._reading.get(stream_id) or self._left.pop(stream_id, None) or _Local()
+        local = self._reading.get(stream_id) or self._left.pop(stream_id, None) or _OwnTally()
         local.readers += 1
         if after is not None:
             local.resumes = [*local.resumes[1 - _RESUMES_KEPT :], Resume(time(), after)]
@@ -76,32 +76,32 @@ class Presence:
         self._due.set()
 
     def renew(self) -> None:
-        """A note older than the lease counts for no reader, since its process may be dead."""
+        """A tally older than the lease counts for no reader, since its process may be dead."""
         if self._reading:
             self._changed.update(self._reading)
             self._due.set()
 
-    async def audiences(self, stream_ids: Sequence[str]) -> list[Audience]:
-        """Each stream's audience, this loop's latest changes included."""
+    async def readerships(self, stream_ids: Sequence[str]) -> list[Readership]:
+        """Each stream's readers, this loop's latest changes included."""
         await self.announce()
-        audiences = []
-        for notes in await self._store.tallies(stream_ids):
-            decoded = [(_decode_note(note.text), note.age) for note in notes]
+        readerships = []
+        for tallies in await self._store.tallies(stream_ids):
+            decoded = [(_decode_tally(tally.text), tally.age) for tally in tallies]
             readers = sum(local.readers for local, age in decoded if age < self._limits.lease)
             idle = 0.0 if readers else min((age for _, age in decoded), default=float("inf"))
             resumes = [resume for local, _ in decoded for resume in local.resumes]
             resumes.sort(key=lambda resume: resume.at)
-            audiences.append(Audience(readers, idle, tuple(resumes)))
-        return audiences
+            readerships.append(Readership(readers, idle, tuple(resumes)))
+        return readerships
 
     async def announce(self) -> None:
-        """Write the notes that changed. If that fails, `renew` or the notes' age puts it right."""
-        async with self._announcing:  # or an older note could overtake a newer one
+        """Write the tallies that changed. If that fails, `renew` or their age puts it right."""
+        async with self._announcing:  # or an older tally could overtake a newer one
             changed, self._changed = self._changed, {}
             texts = {key: msgspec.json.encode(local).decode() for key, local in changed.items()}
             if texts:
                 with suppress(StoreUnavailable):
-                    await self._store.put_tallies(self._author, texts)
+                    await self._store.put_tallies(self._process, texts)
 
     async def run(self) -> None:
         while True:

@@ -1,19 +1,30 @@
-"""The app's `receive`, from which the client's leaving can be held back."""
+"""The app's `receive`: a request's body, and the news that its client has left.
+
+At first messages pass straight through. Once the answer must outlive its client, `hold` keeps the
+disconnect from the app until `release`. Somebody must then read on the app's behalf to notice it,
+and the parts of the body that come on the way wait in a backlog.
+"""
 
 import asyncio
+from collections import deque
+from collections.abc import Callable
 
-from midstream.asgi._interrupt import Interrupt
-from midstream.asgi._types import Message, Receive
+from midstream.asgi.delivery import Interrupt
+from midstream.asgi.messages import Message, Receive
 
-# How much of a request's body is read ahead of the app, on the way to a disconnect.
-_BACKLOG_BYTES = 1024 * 1024
+# How much of a request's body is read ahead of the app.
+BACKLOG_BYTES = 1024 * 1024
+# What a message counts besides its bytes, so that tiny ones are bounded too.
+_MESSAGE_WEIGHT = 1024
 
 
-class Inbox:
-    """Passes messages through until `hold`; the app's disconnect then waits for `release`."""
+class Incoming:
+    """`on_body`, if set, sees each part of the body as it arrives, and whether more follows."""
 
     def __init__(self, receive: Receive) -> None:
+        self.on_body: Callable[[bytes, bool], object] | None = None
         self.client_gone = False
+        self.body_was_dropped = False
         self.listening = False  # the app waits for its disconnect, or has had it
         self._receive = receive
         self._more_body: bool | None = None
@@ -24,8 +35,12 @@ class Inbox:
         self._read_was_cancelled = False
         self._turn = asyncio.Lock()
         self._waiting: Interrupt | None = None
-        self._backlog: list[Message] = []
+        self._backlog: deque[Message] = deque()
         self._changed = asyncio.Event()
+
+    @property
+    def body_is_whole(self) -> bool:
+        return self._more_body is False
 
     @property
     def body_was_cut(self) -> bool:
@@ -40,9 +55,21 @@ class Inbox:
         self._released = True
         self._changed.set()
 
+    async def read_body(self, *, keep: bool) -> None:
+        """Read the rest of the body before the app is called, and `keep` it for the app or not."""
+        body = bytearray()
+        while not (self.body_is_whole or self.client_gone):
+            part = (await self._next()).get("body", b"")
+            if keep:
+                body += part
+            else:
+                self.body_was_dropped = True
+        if keep and self.body_is_whole:
+            self._backlog.append({"type": "http.request", "body": bytes(body), "more_body": False})
+
     async def receive(self) -> Message:
         """What the app calls."""
-        if not self._holding:
+        if not (self._holding or self._backlog):
             async with self._turn:
                 message = await self._pass_through()
             if message is not None and not (self._holding and self.client_gone):
@@ -50,14 +77,15 @@ class Inbox:
         if self._read_was_cancelled:
             self._read_was_cancelled = False
             self._changed.set()
-        self.listening = self._more_body is False
+        if not self._backlog:
+            self.listening = self.body_is_whole
         while not self._backlog and not self._released:
             await self._change()
         if not self._backlog:
             self.listening = True
             return {"type": "http.disconnect"}
         self._changed.set()
-        return self._backlog.pop(0)
+        return self._backlog.popleft()
 
     async def until_client_leaves(self) -> None:
         """Read on behalf of the app, which may never ask. Only after `hold`."""
@@ -70,7 +98,7 @@ class Inbox:
                     break
                 self._backlog.append(message)
                 self._changed.set()
-                while self._more_body and self._backlog_bytes() > _BACKLOG_BYTES:
+                while self._more_body and self._backlog_bytes() > BACKLOG_BYTES:
                     await self._change()
 
     async def _change(self) -> None:
@@ -80,7 +108,7 @@ class Inbox:
     async def _pass_through(self) -> Message | None:
         if self._holding:
             return None
-        if self._more_body is not False:
+        if not self.body_is_whole:
             try:
                 return await self._next()  # `hold` lets this be, or a part of the body is lost
             except asyncio.CancelledError:
@@ -97,8 +125,9 @@ class Inbox:
             self.client_gone = True
         else:
             self._more_body = bool(message.get("more_body"))
+            if self.on_body is not None:
+                self.on_body(message.get("body", b""), self._more_body)
         return message
 
     def _backlog_bytes(self) -> int:
-        # The count stands for each message's own weight, so that tiny ones are bounded too.
-        return sum(1024 + len(message.get("body", b"")) for message in self._backlog)
+        return sum(_MESSAGE_WEIGHT + len(message.get("body", b"")) for message in self._backlog)

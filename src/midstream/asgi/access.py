@@ -1,0 +1,100 @@
+"""Whose stream it is. Only hashes are stored, each salted with the stream's id.
+
+A stream belongs to what the app's `owner` function returns, or else to the request's credentials.
+A later request must show the same.
+
+Without either, a request with cookies binds its stream to its client, and a later one needs any of
+three passes: the same cookies; our own cookie, which outlasts changes to the others; or the key
+that one of our clients made for the request, since a response that was cut brought no cookie.
+"""
+
+import hashlib
+import hmac
+import inspect
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+
+from midstream.asgi.messages import Headers, Scope, header, headers_of, query_pairs
+from midstream.hub.interface import Meta
+from midstream.sse import wire
+
+Identity: TypeAlias = str | bytes | int | None
+Owner: TypeAlias = Callable[[Scope], Identity | Awaitable[Identity]]
+
+_CREDENTIAL_HEADERS = {b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"}
+# The rest of the name is random, so that two first responses do not overwrite each other's.
+OWN_COOKIE = b"midstream_"
+
+
+def credentials(scope: Scope) -> bytes | None:
+    """All the credentials that the request carries."""
+    found = [pair for pair in headers_of(scope) if pair[0] in _CREDENTIAL_HEADERS]
+    found += [
+        (name, unquote_to_bytes(value)) for name, value in query_pairs(scope) if name == b"key"
+    ]
+    return msgspec.json.encode(sorted(found)) if found else None
+
+
+async def identify(owner: Owner | None, scope: Scope) -> bytes | None:
+    """Who sent the request, as far as that is known."""
+    identity = (owner or credentials)(scope)
+    if inspect.isawaitable(identity):
+        identity = await identity
+    if identity is None or isinstance(identity, bytes):
+        return identity
+    return str(identity).encode(errors="replace")
+
+
+async def claim(owner: Owner | None, scope: Scope, stream_id: str) -> tuple[Meta, Headers]:
+    """What makes a new stream its sender's: members of its meta, and headers for its response."""
+    if (identity := await identify(owner, scope)) is not None:
+        return {"owner": _seal(stream_id, identity)}, []
+    cookies = cookies_of(scope)
+    if owner is not None or not cookies:
+        return {}, []
+    passes, headers = _passes(scope, cookies), []
+    if not any(cookie.startswith(OWN_COOKIE) for cookie in cookies):
+        own = OWN_COOKIE + f"{secrets.token_hex(4)}={secrets.token_hex(16)}".encode()
+        passes.append(own)
+        is_cross_site = header(scope, b"sec-fetch-site") == "cross-site"
+        rules = b"None; Secure; Partitioned" if is_cross_site else b"Lax"
+        if scope.get("scheme") == "https" and not is_cross_site:
+            rules += b"; Secure"
+        headers.append((b"set-cookie", b"%b; Path=/; HttpOnly; SameSite=%b" % (own, rules)))
+    # A worker of version 0.1 knows no passes, and must find an owner that nobody is.
+    return {"owner": "passes", "passes": [_seal(stream_id, each) for each in passes]}, headers
+
+
+async def may_read(owner: Owner | None, scope: Scope, stream_id: str, meta: Meta) -> bool:
+    if "passes" in meta:
+        accepted, shown = meta["passes"], _passes(scope, cookies_of(scope))
+    elif meta.get("owner"):
+        identity = await identify(owner, scope)
+        accepted, shown = [meta["owner"]], [] if identity is None else [identity]
+    else:
+        return True
+    seals = [_seal(stream_id, each) for each in shown]
+    return any(hmac.compare_digest(stored, seal) for stored in accepted for seal in seals)
+
+
+def cookies_of(scope: Scope) -> list[bytes]:
+    """Each `name=value`, sorted. HTTP/2 may spread them over several headers."""
+    lines = [value for name, value in headers_of(scope) if name == b"cookie"]
+    return sorted(filter(None, (pair.strip() for line in lines for pair in line.split(b";"))))
+
+
+def _passes(scope: Scope, cookies: list[bytes]) -> list[bytes]:
+    passes = [cookie for cookie in cookies if cookie.startswith(OWN_COOKIE)][:8]
+    if others := [cookie for cookie in cookies if not cookie.startswith(OWN_COOKIE)]:
+        passes.append(b"cookies;" + b";".join(others))
+    if wire.is_client_key(key := header(scope, b"idempotency-key") or ""):
+        passes.append(key.encode())
+    return passes
+
+
+def _seal(stream_id: str, secret: bytes) -> str:
+    return hmac.new(stream_id.encode(), secret, hashlib.sha256).hexdigest()

@@ -1,0 +1,212 @@
+"""Where each request goes: to a stream that it names, or through an exchange to the app."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from midstream.asgi import _asking_once, access
+from midstream.asgi._asking_once import RequestKey, Reservation
+from midstream.asgi._running import Running
+from midstream.asgi.delivery import deliver
+from midstream.asgi.exchange import Exchange, Plan
+from midstream.asgi.incoming import Incoming
+from midstream.asgi.messages import (
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    Target,
+    audience,
+    find_target,
+    header,
+    hide_stream_id,
+    own_query,
+)
+from midstream.errors import InvalidStore, StoreUnavailable
+from midstream.formats import Audience
+from midstream.hub import Hub, Reply
+from midstream.hub.interface import (
+    ABANDON_AFTER,
+    CANCELLED,
+    REFUSABLE,
+    Stream,
+    error_reply,
+    limits_of,
+    plain_reply,
+    refusal,
+    session_of,
+    unknown,
+    unused_key,
+)
+from midstream.sse import wire
+
+logger = logging.getLogger("midstream.asgi")
+
+Respond: TypeAlias = Callable[[Scope, Target, Stream], Awaitable[Reply]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `Resumable` for their meaning."""
+
+    include: Callable[[Scope], bool] | None = None
+    owner: access.Owner | None = None
+    abandon_after: float | None = ABANDON_AFTER
+    max_readerless: int = 10_000
+    shutdown_grace: float = 5
+
+
+async def resume_or_cancel(scope: Scope, target: Target, stream: Stream) -> Reply:
+    """The answer to a request for a stream that its sender may read."""
+    if scope["method"] == "DELETE" and target.by_location:
+        await stream.end(CANCELLED)
+        return plain_reply(204)
+    return stream.resume(target.last_event_id, audience(scope))
+
+
+class Dispatcher:
+    """The ASGI app inside both middlewares and the server.
+
+    A request that may begin a stream goes to `exchange` with `plan`, or to `call` if that is given,
+    which chooses a plan itself. `respond` answers one that names a stream, and may raise one of
+    `REFUSABLE`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        hub: Hub,
+        options: Options,
+        call: App | None = None,
+        respond: Respond = resume_or_cancel,
+    ) -> None:
+        self.hub = hub
+        self.options = options
+        self._app = plan.app
+        self._call: App = call or partial(self.exchange, plan)
+        self._respond = respond
+        self._running = Running(options.abandon_after, options.max_readerless)
+
+    @property
+    def busy(self) -> bool:
+        """Whether an answer is being made here, with or without a client. Readers do not count."""
+        return bool(self._running.tasks)
+
+    async def shut_down(self) -> None:
+        await self._running.shut_down(self.options.shutdown_grace)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, self._noticing_shutdown(receive), send)
+        elif scope["type"] != "http":
+            await self._app(scope, receive, send)
+        elif (target := find_target(scope)) and (reply := await self._answer(scope, target)):
+            hide_stream_id(scope)
+            await deliver(reply, scope, receive, send)
+        elif scope["method"] not in ("HEAD", "OPTIONS") and self.includes(scope):
+            await self._call(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def includes(self, scope: Scope) -> bool:
+        return self.options.include is None or self.options.include(scope)
+
+    async def find(self, scope: Scope, stream_id: str) -> Stream | None:
+        """The stream, or `None` if it is the app's to serve. Raises one of `REFUSABLE`."""
+        stream = await (await session_of(self.hub)).stream(stream_id)
+        if stream.meta.get("direct"):
+            return None
+        is_allowed = await access.may_read(self.options.owner, scope, stream_id, stream.meta)
+        if not (is_allowed and wire.is_generated(stream_id)):
+            raise unknown(stream_id)
+        return stream
+
+    async def exchange(self, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
+        """Call the app, unless the request repeats one that has a stream."""
+        incoming, reservation = Incoming(receive), None
+        if (text := header(scope, b"idempotency-key")) and (key := await self._key(text, scope)):
+            outcome = await self._reserve(key, plan, scope, incoming)
+            if isinstance(outcome, Reply):
+                await deliver(outcome, scope, receive, send)
+                return
+            if outcome is None and incoming.client_gone:
+                return
+            reservation = outcome
+        owner, running = self.options.owner, self._running
+        await Exchange(self.hub, owner, running, plan, scope, incoming, send, reservation).run()
+
+    async def _key(self, text: str, scope: Scope) -> RequestKey | None:
+        # With these methods, our clients name an earlier request, as they do to a topic's route.
+        if wire.is_client_key(text) and scope["method"] in ("GET", "DELETE"):
+            return None
+        try:
+            return await RequestKey.of(text, scope, self.options.owner)
+        except Exception:  # it is written for routes that stream, and this one may not
+            logger.exception("The owner function raised, so a request's key does not count")
+            return None
+
+    async def _reserve(
+        self, key: RequestKey, plan: Plan, scope: Scope, incoming: Incoming
+    ) -> Reservation | Reply | None:
+        try:
+            session, owner = await session_of(self.hub), self.options.owner
+            return await _asking_once.reserve(
+                session, key, owner, scope, incoming, plan.meta_for(scope)
+            )
+        except REFUSABLE as error:
+            is_outage = isinstance(error, StoreUnavailable | InvalidStore)
+            if not is_outage or incoming.body_was_dropped:
+                return refusal(error, limits_of(self.hub), audience(scope))
+            logger.error("A request's key cannot be kept: %s", error)
+            # A look-up would take a request without a mark for one that never arrived.
+            return unused_key(503) if key.own_name else None
+
+    async def _answer(self, scope: Scope, target: Target) -> Reply | None:
+        """The response to a request that names a stream, or `None` if that is up to the app."""
+        is_allowed = scope["method"] in ("GET", "DELETE") or target.last_event_id
+        try:
+            if target.stream_id == wire.BY_KEY and is_allowed:
+                return await self._look_up(scope)
+            if not (target.looks_generated or self.includes(scope)):
+                return None
+            if (stream := await self.find(scope, target.stream_id)) is None:
+                return None
+            if is_allowed:
+                return await self._respond(scope, target, stream)
+        except REFUSABLE as error:
+            if is_allowed:
+                return refusal(error, limits_of(self.hub), audience(scope))
+        reply = error_reply(405, "method_not_allowed", "Use GET or DELETE.")
+        reply.headers["Allow"] = "GET, DELETE"
+        return reply
+
+    async def _look_up(self, scope: Scope) -> Reply | None:
+        query = own_query(scope.get("query_string", b""))
+        original = {**scope, "method": "POST", "query_string": query}
+        if not self.includes(original):
+            return None
+        text = header(scope, b"idempotency-key") or ""
+        if not (wire.is_client_key(text) and (key := await self._key(text, original))):
+            raise unknown(wire.BY_KEY)
+        try:
+            session = await session_of(self.hub)
+            if scope["method"] != "DELETE":
+                return await _asking_once.look_up(session, key, scope)
+            found = await _asking_once.withdraw(session, key)
+            if isinstance(found, Stream):
+                return await self._respond(scope, Target(found.id, None, by_location=True), found)
+            return found
+        except REFUSABLE as error:
+            return refusal(error, limits_of(self.hub), Audience())  # never an empty 200
+
+    def _noticing_shutdown(self, receive: Receive) -> Receive:
+        async def notice() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown":
+                await self.shut_down()
+            return message
+
+        return notice

@@ -1,0 +1,353 @@
+"""The ways to produce a stream: call `Writer.send`, hand over a source, or record SSE bytes."""
+
+import asyncio
+import inspect
+import logging
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from time import time
+from typing import Any, TypeAlias
+
+from midstream.errors import EventTooLarge, MidstreamError, StreamEnded
+from midstream.formats import Format, Intake, Judge, format_of
+from midstream.hub._appender import Appender
+from midstream.hub._endings import SHUT_DOWN, TOO_LARGE, ending_for, source_failed
+from midstream.hub._keys import key_name
+from midstream.hub._readers import Readership
+from midstream.hub._session import Session, keep
+from midstream.hub._stream import Status
+from midstream.sse import Event, encode
+from midstream.sse.wire import label
+from midstream.stores.contract import Ending, State
+from midstream.stores.limits import CHUNK_BYTES
+
+logger = logging.getLogger("midstream.hub")
+
+OnEnd: TypeAlias = Callable[[Status], Awaitable[object] | object]
+
+
+class Writer:
+    """Writes one stream, named `stream_id`. `Hub.writer` makes it."""
+
+    def __init__(self, appender: Appender, judge: Judge) -> None:
+        self.stream_id = appender.stream_id
+        self._appender = appender
+        self._judge = appender.judge = judge
+        self._told = False
+
+    async def send(self, data: object, event: str | None = None) -> None:
+        """Add an event: a payload as `sse.encode` takes it, or an `Event`.
+
+        It is committed in the background; `send` waits only when the store has fallen behind.
+        Raises `StreamEnded` once the stream was cancelled, deleted or failed.
+        """
+        if not self._appender.accepting:
+            raise self._refusal()
+        if self._add(data, event):
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Wait until every event sent so far is committed, or raise `StreamEnded`."""
+        sent = self._appender.next_seq
+        await self._appender.flush()
+        if self._appender.head.next < sent:
+            raise self._refusal()
+
+    def _add(self, data: object, event: str | None = None) -> bool:
+        if type(data) is Event:
+            event, data = event or data.event, data.data
+        frame = encode(data, event=event)[:-2]
+        judge = self._judge
+        return (not judge.watching or judge.admit(frame)) and self._appender.add(frame)
+
+    def _complete(self) -> None:
+        end_by_verdict(self._appender, ending_for(self._judge.fault()))
+
+    def _refusal(self) -> StreamEnded:
+        self._told = True
+        return self._appender.refusal()
+
+
+@asynccontextmanager
+async def writing(appender: Appender, judge: Judge) -> AsyncIterator[Writer]:
+    """A writer whose stream ends with the block."""
+    writer = Writer(appender, judge)
+    try:
+        yield writer
+        writer._complete()
+    except BaseException as error:
+        appender.break_off(source_failed(error))
+        raise
+    finally:
+        await appender.flush()
+    # A cancellation is somebody's wish. Any other loss must not pass for a whole stream.
+    outcome = appender.head.outcome
+    if not writer._told and not (isinstance(outcome, Ending) and outcome.state is not State.FAILED):
+        raise appender.refusal()
+
+
+def end_by_verdict(appender: Appender, ending: Ending) -> None:
+    """End a stream as its events call for, and log a failure that no exception shows."""
+    if appender.accepting and ending.state is State.FAILED:
+        # Any other message holds the source's own words.
+        words = ending.message if ending.type == "stream_failed" and not ending.logged else ""
+        logger.error(
+            "Stream %s failed. %s", label(appender.stream_id), words or "It reported an error."
+        )
+    appender.end(ending)
+
+
+class Recorder:
+    """Writes SSE bytes, cut anywhere, to a stream.
+
+    `push` takes a chunk, and says when `drain` must be awaited: the store has fallen behind, or so
+    much has come that other tasks need a turn. What is not written yet waits in queues, so a caller
+    that is cancelled loses nothing. Before there is a stream, `peek` reads up to the first event.
+    """
+
+    appender: Appender
+
+    def __init__(self, intake: Intake) -> None:
+        self.intake = intake
+        self.frames: deque[bytes] = deque()
+        self._chunks: deque[memoryview] = deque()
+        self._since_pause = 0
+
+    def attach(self, appender: Appender) -> None:
+        self.appender = appender
+        appender.judge = self.intake.judge
+
+    async def peek(self, chunk: bytes) -> None:
+        self._chunks.append(memoryview(chunk))
+        while self._chunks and not self.frames and self.intake.fault is None:
+            await self._read_piece()
+
+    def push(self, chunk: bytes) -> bool:
+        self._since_pause += len(chunk)
+        if self._since_pause > CHUNK_BYTES or self.frames or self._chunks:
+            self._chunks.append(memoryview(chunk))
+            return True
+        self.frames += self.intake.push(chunk)
+        return self._write()
+
+    async def drain(self) -> None:
+        while self.appender.accepting:
+            if self._write():
+                await self.appender.flush()
+            elif self._chunks:
+                await self._read_piece()
+            else:
+                break
+
+    def complete(self) -> None:
+        """The source has ended cleanly."""
+        while self._chunks:
+            self.frames += self.intake.push(bytes(self._chunks.popleft()))
+        if self.intake.fault is None:
+            self.frames += self.intake.finish()
+        while self._write():
+            pass
+        end_by_verdict(self.appender, ending_for(self.intake.fault))
+
+    async def _read_piece(self) -> None:
+        chunk = self._chunks.popleft()
+        if len(chunk) > CHUNK_BYTES:
+            self._chunks.appendleft(chunk[CHUNK_BYTES:])
+        self.frames += self.intake.push(bytes(chunk[:CHUNK_BYTES]))
+        self._since_pause += len(chunk)
+        if self._since_pause > CHUNK_BYTES:
+            self._since_pause = 0
+            await asyncio.sleep(0)
+
+    def _write(self) -> bool:
+        """Hand the frames to the appender, or return true where it must be flushed first."""
+        appender, frames = self.appender, self.frames
+        try:
+            while frames and appender.accepting:
+                if appender.add(frames.popleft()):
+                    self._since_pause = 0
+                    return True
+        except EventTooLarge:
+            end_by_verdict(appender, TOO_LARGE)
+        if self.intake.fault is not None:
+            end_by_verdict(appender, ending_for(self.intake.fault))
+        return False
+
+
+@dataclass(frozen=True)
+class Production:
+    """A source, and how it is to be written. See `Hub.start`."""
+
+    source: AsyncIterable[Any]
+    encoded: bool
+    kind: str | None
+    on_end: OnEnd | None
+    abandon_after: float | None
+
+    @property
+    def meta(self) -> dict[str, object]:
+        """Raises if the arguments are wrong, so that no stream is made for them."""
+        if not isinstance(self.source, AsyncIterable):
+            raise TypeError(f"source must be an async iterable, not {type(self.source).__name__}")
+        return direct_meta(self.kind)
+
+    async def prepare(self, session: Session, appender: Appender) -> None:
+        """Mark a topic's stream as current until its `on_end` has returned."""
+        if self.on_end is not None and appender.topic:
+            lease = session.limits.lease
+            await session.keys.bind(unsettled_key(appender.stream_id), None, "on_end", lease)
+
+    def start(self, session: Session, appender: Appender) -> None:
+        consuming = asyncio.create_task(self._consume(session, appender), name="midstream source")
+        keep(session.sources, consuming)
+        unread_for = appender.meta.get("abandon_after", self.abandon_after)
+        session.abandon_when_unread(appender, unread_for)
+        if self.on_end is not None:
+            keep(session.duties, _Unstoppable(_conclude(session, appender, consuming, self.on_end)))
+
+    async def _consume(self, session: Session, appender: Appender) -> None:
+        """Write all of the source, or stop and close it when the stream is ended from outside."""
+        task = asyncio.current_task()
+        assert task is not None
+        consuming = True
+
+        def stop() -> None:
+            if asyncio.current_task() is task:
+                # The source ended its own stream. If it yields next, this would hit its clean-up.
+                task.get_loop().call_soon(stop)
+            elif consuming:
+                task.cancel()
+
+        appender.on_stop = stop
+        items = self.source
+        try:
+            if appender.accepting:
+                items = aiter(self.source)
+                write = _write_encoded if self.encoded else _write_payloads
+                await write(items, session, appender, known_format(appender, self.kind))
+        except (Exception, asyncio.CancelledError) as error:
+            if came_from_outside(error):
+                raise
+            if appender.accepting:
+                logger.exception("The source of stream %s failed", label(appender.stream_id))
+            appender.break_off(source_failed(error))
+        finally:
+            consuming = False
+            appender.on_stop = None
+            appender.break_off(SHUT_DOWN)
+            await close_source(items)
+            if items is not self.source:
+                await close_source(self.source)
+
+
+def direct_meta(kind: str | None) -> dict[str, object]:
+    return {"direct": True, "kind": format_of(kind or "").kind}
+
+
+def known_format(appender: Appender, kind: str | None) -> Format | None:
+    """The format that the writer names, or that whoever reserved the stream did."""
+    kind = kind or appender.meta.get("kind")
+    return format_of(kind) if kind else None
+
+
+def unsettled_key(stream_id: str) -> str:
+    """Bound for a lease at a time, from a stream's start until its `on_end` has returned."""
+    return key_name("unsettled", stream_id)
+
+
+async def _write_payloads(
+    items: AsyncIterable[object], session: Session, appender: Appender, format: Format | None
+) -> None:
+    writer = Writer(appender, Judge(format, check_endings=session.check_endings))
+    async for item in items:
+        if not appender.next_seq and _looks_encoded(item):
+            logger.warning("A source yields SSE, which is sent as data. Pass encoded=True.")
+        if writer._add(item):
+            await appender.flush()
+    writer._complete()
+
+
+def _looks_encoded(item: object) -> bool:
+    if isinstance(item, bytes):
+        item = item[:6].decode("latin-1") + item[-2:].decode("latin-1")
+    return isinstance(item, str) and item.startswith(("data:", "event:")) and item.endswith("\n\n")
+
+
+async def _write_encoded(
+    items: AsyncIterable[object], session: Session, appender: Appender, format: Format | None
+) -> None:
+    limit, check_endings = session.limits.max_event_bytes, session.check_endings
+    recorder = Recorder(Intake(format, max_event_bytes=limit, check_endings=check_endings))
+    recorder.attach(appender)
+    async for item in items:
+        if not isinstance(item, str | bytes | bytearray | memoryview):
+            raise TypeError(f"an encoded source yields text or bytes, not {type(item).__name__}")
+        if recorder.push(item.encode() if isinstance(item, str) else bytes(item)):
+            await recorder.drain()
+        if not appender.accepting:
+            return
+    recorder.complete()
+
+
+class _Unstoppable(asyncio.Task[None]):
+    """Is waited for, not cancelled, by a loop that shuts down. Its own timeouts still work."""
+
+    def cancel(self, msg: object = None) -> bool:
+        return self.get_loop().is_running() and super().cancel(msg)
+
+
+async def _conclude(
+    session: Session, appender: Appender, consuming: asyncio.Task[None], on_end: OnEnd
+) -> None:
+    """Call `on_end` once the ending is committed and the source has cleaned up."""
+    stream_id, keys, lease = appender.stream_id, session.keys, session.limits.lease
+    unsettled = unsettled_key(stream_id)
+    if appender.topic:
+        keys.hold(unsettled, "on_end", lease)
+    try:
+        if appender.head.outcome is None:
+            ended = asyncio.Event()
+            appender.head.on_close.append(ended.set)
+            await ended.wait()
+        await asyncio.wait([consuming], timeout=lease)
+        if inspect.isawaitable(result := on_end(await _last_status(session, appender))):
+            await result
+    except Exception:
+        logger.exception("The on_end of stream %s raised", label(stream_id))
+    finally:
+        if appender.topic:
+            keys.let_go(unsettled, "on_end")
+            with suppress(MidstreamError):
+                await keys.bind(unsettled, "on_end", None)
+
+
+async def _last_status(session: Session, appender: Appender) -> Status:
+    """From the store, or as this loop knows it if the stream is gone or cannot be reached."""
+    with suppress(MidstreamError):
+        stream = await session.stream(appender.stream_id)
+        if stream.record.ending and stream.record.created_at == appender.head.created_at:
+            return stream.status(*await session.readers.readerships([stream.id]))
+    status = replace(session.stream_of(appender).status(Readership(0, 0, ())), ended_at=time())
+    if status.state is State.RUNNING:
+        return replace(status, state=State.FAILED, error="The stream is no longer in the store.")
+    return status
+
+
+def came_from_outside(error: BaseException) -> bool:
+    """Whether the current task is being stopped, which is no failure of the code that it runs."""
+    if isinstance(error, asyncio.CancelledError):  # or else it awaited something that was cancelled
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return not isinstance(error, Exception | SystemExit)
+
+
+async def close_source(source: object) -> None:
+    try:
+        # The model SDKs' streams, which hold a connection, call it `close`.
+        close = getattr(source, "aclose", None) or getattr(source, "close", None)
+        if close is not None and inspect.isawaitable(closing := close()):
+            await closing
+    except Exception:
+        logger.exception("Closing a stream's source failed")

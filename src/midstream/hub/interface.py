@@ -1,0 +1,84 @@
+"""What the layers above use of the hub, besides its public names.
+
+`session_of(hub)` is the way in. A `Session` begins a stream and gives its `Appender`, which a
+`Recorder` can feed with SSE bytes. It finds a `Stream`, the handle for reading, serving and ending
+one. Its `keys` bind names to streams. The rest makes a `Reply`, or names an `Ending`.
+"""
+
+from midstream.hub._appender import Appender
+from midstream.hub._cursor import Cursor, Failure
+from midstream.hub._endings import (
+    ABANDONED,
+    CANCELLED,
+    COMPLETED,
+    SHUT_DOWN,
+    end_of,
+    failure,
+    source_failed,
+)
+from midstream.hub._head import Meta, numbering, unknown
+from midstream.hub._hub import checks_endings, limits_of, session_of
+from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
+from midstream.hub._producing import Recorder, came_from_outside
+from midstream.hub._reply import (
+    REFUSABLE,
+    FrameSource,
+    Outlet,
+    describe,
+    error_json,
+    error_reply,
+    frames_reply,
+    located,
+    nothing_left,
+    plain_reply,
+    refusal,
+    stream_reply,
+    unused_key,
+    whole,
+)
+from midstream.hub._session import Session, keep, wait_until
+from midstream.hub._stream import Stream
+from midstream.hub._topic import ABANDON_AFTER
+
+__all__ = [
+    "ABANDONED",
+    "ABANDON_AFTER",
+    "CANCELLED",
+    "COMPLETED",
+    "REFUSABLE",
+    "SHUT_DOWN",
+    "UNUSED",
+    "WITHDRAWN",
+    "Appender",
+    "Cursor",
+    "Failure",
+    "FrameSource",
+    "Meta",
+    "Outlet",
+    "Recorder",
+    "Session",
+    "Stream",
+    "came_from_outside",
+    "checks_endings",
+    "describe",
+    "end_of",
+    "error_json",
+    "error_reply",
+    "failure",
+    "frames_reply",
+    "keep",
+    "key_name",
+    "limits_of",
+    "located",
+    "nothing_left",
+    "numbering",
+    "plain_reply",
+    "refusal",
+    "session_of",
+    "source_failed",
+    "stream_reply",
+    "unknown",
+    "unused_key",
+    "wait_until",
+    "whole",
+]
