@@ -16,6 +16,8 @@ from midstream.a2a import (
     StatusUpdate,
     Task,
 )
+from midstream.a2a.checking import TaskCheck
+from midstream.sse.framing import Framer
 from tests.a2a.streams import (
     BINDINGS,
     EVERY_EVENT,
@@ -114,6 +116,41 @@ def test_a_single_message_is_a_whole_stream(binding):
 def test_a_stream_that_stops_in_the_middle_of_a_task_is_truncated(events, binding):
     with pytest.raises(StreamTruncated):
         read(stream(events, binding))
+
+
+@every_binding
+def test_a_message_about_a_task_under_way_does_not_end_it(binding):
+    reply = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "On it"}]}
+    remark = {"message": reply | {"taskId": "t"}}
+    for rest in ([remark], [remark, chunk("x")], [{"message": reply}, chunk("x")]):
+        with pytest.raises(StreamTruncated):
+            read(stream([task("WORKING"), *rest], binding))
+    whole = [task("WORKING"), remark, chunk("x"), status("COMPLETED"), remark]
+    assert read(stream(whole, binding))[1].text == "x"
+    assert read(stream([task("WORKING"), {"message": reply}], binding))[1].text == "On it"
+
+
+def test_an_indent_a_null_and_missing_blank_lines_lose_nothing():
+    body = b"data: null\n\n" + stream([chunk("a"), chunk("b", append=True), status("COMPLETED")])
+    assert read(body.replace(b"data:", b"  data:").replace(b"\n\n", b"\n"))[1].text == "ab"
+
+
+@every_binding
+@pytest.mark.parametrize("last", [b"", b'data: {"artifact": {"parts\n\n', frames({"error": "no"})])
+def test_the_check_agrees_with_the_reader_after_every_frame(binding, last):
+    check, seen = TaskCheck(), b""
+    for frame in Framer().push(stream(EVERY_EVENT, binding) + last):
+        check.see(frame)
+        seen += frame + b"\n\n"
+        if check.whole:
+            read(seen)
+            assert check.over
+        else:
+            words = check.error or check.unreadable or "before its end"
+            with pytest.raises(
+                (StreamTruncated, StreamFailed, InvalidPayload), match=re.escape(words)
+            ):
+                read(seen)
 
 
 def test_a_cut_at_any_byte_is_noticed_and_keeps_what_came_before():

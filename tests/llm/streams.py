@@ -136,7 +136,16 @@ def gemini(*parts, finish=None, **members):
     return {"candidates": [candidate], "responseId": "g1", "modelVersion": "m"}
 
 
-DIALECTS = ["chat", "responses", "anthropic", "gemini"]
+def interaction(stage, **members):
+    return {"event_type": f"interaction.{stage}", "interaction": {"id": "i1", **members}}
+
+
+def step(stage, index, **members):
+    member = {"start": "step", "delta": "delta"}.get(stage)
+    return {"event_type": f"step.{stage}", "index": index} | ({member: members} if member else {})
+
+
+DIALECTS = ["chat", "responses", "anthropic", "gemini", "interactions"]
 
 
 def answer(dialect, *texts):
@@ -150,4 +159,8 @@ def answer(dialect, *texts):
         opening = message_start(), block_start(0, type="text", text="")
         deltas = (block_delta(0, "text", text=text) for text in texts)
         return [*opening, *deltas, block_stop(0), *message_ending()]
+    if dialect == "interactions":
+        opening = interaction("created", model="m"), step("start", 0, type="model_output")
+        deltas = (step("delta", 0, type="text", text=text) for text in texts)
+        return [*opening, *deltas, interaction("completed", status="completed")]
     return [*(gemini({"text": text}) for text in texts), gemini(finish="STOP")]

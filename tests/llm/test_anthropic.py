@@ -129,9 +129,11 @@ def test_an_error_inside_message_delta_fails_the_stream():
     assert (type(outcome.error), outcome.message.error) == (StreamFailed, "it broke")
 
 
-def test_only_message_stop_ends_the_stream():
+def test_message_stop_or_a_stop_reason_ends_the_stream():
     delta, stop = message_ending()
-    assert type(read(message_start(), delta, DONE).error) is StreamTruncated
+    assert type(read_whole(message_start(), delta).events[-1]) is llm.ResponseCompleted
+    assert type(read(message_start(), delta, b'data: {"type": "mess').error) is StreamTruncated
+    assert type(read(message_start(), message_ending(None)[0], DONE).error) is StreamTruncated
     assert type(read(message_start(), delta, stop, message_start()).error) is StreamTruncated
 
 

@@ -85,7 +85,7 @@ def test_content_as_a_list():
 
 
 @pytest.mark.parametrize(
-    "broken", [chat(content=5), {"choices": "a"}, {"choices": [{"delta": "a"}]}], ids=str
+    "broken", [chat(content=True), {"choices": "a"}, {"choices": [{"delta": "a"}]}], ids=str
 )
 def test_text_of_the_wrong_type_is_an_error_and_not_skipped(broken):
     outcome = read(START, chat(content="a"), broken, chat("stop"))

@@ -81,7 +81,9 @@ def test_an_answer_about_errors_is_not_one(dialect):
 
 @each_dialect
 def test_every_proper_prefix_is_truncated(dialect):
-    data = body(*answer(dialect, "a", "é🙂")).replace(b"\\u00e9", "é".encode()).rstrip()
+    # Anthropic's stop reason would end the stream as well as its last event does.
+    payloads = [p for p in answer(dialect, "a", "é🙂") if p.get("type") != "message_delta"]
+    data = body(*payloads).replace(b"\\u00e9", "é".encode()).rstrip()
     for end in range(len(data)):
         outcome = read_chunks([data[:end]])
         assert type(outcome.error) is StreamTruncated

@@ -113,6 +113,8 @@ def test_a_blocked_prompt():
         ("STOP", "stop"),
         ("MAX_TOKENS", "length"),
         ("RECITATION", "content_filter"),
+        ("ESCALATION", "content_filter"),
+        ("PUP_LIMITED_DISABLED", "content_filter"),
         ("MALFORMED_FUNCTION_CALL", "error"),
         ("OTHER", "other"),
     ],

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from midstream import MidstreamError, llm, sse
 from midstream.llm import _chat
-from midstream.sse import _payload_reader
 from tests.llm.streams import DIALECTS, DONE, answer, chat, frame, read_chunks
 from tests.support.environment import shared
 
@@ -60,7 +59,7 @@ def test_damaged_payloads_raise_only_midstream_errors(dialect):
         check_damaged(map(json.dumps, answer(dialect, "a", "b")), choose)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", ["chat", "responses", "anthropic", "gemini"])
 def test_damaged_real_payloads_raise_only_midstream_errors(dialect):
     choose = random.Random(dialect)
     for path in sorted(shared(f"recordings/{dialect}").glob("*.sse")):
@@ -96,11 +95,8 @@ CHUNKS = st.builds(
 def test_plain_frames_read_as_the_general_parser_reads_them(chunks):
     chunks = [frame(chat(role="assistant")), *chunks]
     fast = read_chunks(chunks)
-    with patch.object(_payload_reader, "_match_lead", lambda lines: None):
-        reader = llm.Reader()
-        reader._lead = b""
-        with patch("midstream.llm._streams.Reader", lambda *_, **__: reader):
-            general = read_chunks([b"".join(chunks)])
+    with patch.object(llm.Reader, "_read_plain", return_value=False):
+        general = read_chunks([b"".join(chunks)])
     assert fast.comparable() == general.comparable()
 
 
@@ -130,5 +126,5 @@ CHAT_CHUNKS = st.builds(
 def test_plain_chat_chunks_read_as_any_other(payloads):
     chunks = [*map(frame, [chat(role="assistant"), *payloads]), DONE]
     fast = read_chunks(chunks)
-    with patch.object(_chat, "decode_plain", side_effect=msgspec.DecodeError):
+    with patch.object(_chat, "decode_chat_chunk", side_effect=msgspec.DecodeError):
         assert read_chunks(chunks).comparable() == fast.comparable()

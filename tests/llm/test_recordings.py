@@ -8,19 +8,20 @@ import msgspec
 import pytest
 
 from midstream import StreamFailed, StreamTruncated, llm, sse
-from tests.llm.streams import DIALECTS, assert_deltas_add_up, cut, read_chunks
+from tests.llm.streams import assert_deltas_add_up, cut, read_chunks
 from tests.support.environment import shared, shared_names
 
-each_recording = pytest.mark.parametrize(
-    "name", [name for dialect in DIALECTS for name in shared_names(f"recordings/{dialect}/*.sse")]
-)
 END_MARKERS = {
     "chat": rb'"finish_reason": ?"[a-z]|\[DONE\]|"error": ?\{',
     "responses": rb'"type": ?"(error|response\.(completed|incomplete|failed))"',
-    "anthropic": rb'"type": ?"message_stop"',
+    "anthropic": rb'"type": ?"message_(delta|stop)"',
     # A finish reason beside code that is yet to run is not the end.
     "gemini": rb'(?m)^(?!.*"executableCode").*("finishReason"|"blockReason")',
 }
+each_recording = pytest.mark.parametrize(
+    "name",
+    [name for dialect in END_MARKERS for name in shared_names(f"recordings/{dialect}/*.sse")],
+)
 
 
 def split_frames(data):
@@ -72,7 +73,7 @@ def test_a_recording_reads_the_same_as_a_midstream_server_sends_it(name):
     expected = read_chunks([data])
     if expected.error is None:
         chunks = []
-        for seq, event in enumerate(sse.decode([data])):
+        for seq, event in enumerate(sse.decode([data.lstrip()])):
             chunks.append(sse.encode(event.data, event=event.event, id=f"ms_0:{seq}"))
             chunks += [b": keep-alive\n"] * (seq % 5 == 0)
         assert read_chunks([*chunks, b": end\n"]).comparable() == expected.comparable()

@@ -1,6 +1,6 @@
 """Read an A2A stream into typed events and a task."""
 
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 
@@ -19,7 +19,7 @@ from midstream.sse.framing import MAX_EVENT_BYTES
 from midstream.sse.payload_reader import PayloadReader
 from midstream.sse.payloads import DONE, error_message, load_json
 
-_TYPES: dict[str, type[TaskEvent]] = {
+_TYPES: Final[dict[str, type[TaskEvent]]] = {
     "task": Task,
     "message": Message,
     "statusUpdate": StatusUpdate,
@@ -33,8 +33,9 @@ class Reader(PayloadReader[TaskEvent]):
     It reads protocol 1.0 and 0.3, over JSON-RPC and HTTP+JSON, into the same types: `Task`,
     `Message`, `StatusUpdate`, `ArtifactUpdate`, `AgentError` and `OtherEvent`.
 
-    A stream is complete if it ends with a message, or in a terminal or interrupted state. A task
-    that ends as `failed` is such a stream, so look at `task.status.phase` before using the text.
+    A stream is complete if its task ends in a terminal or interrupted state, or if it ends with a
+    message that is not about a task under way. A task that ends as `failed` is such a stream, so
+    look at `task.status.phase` before using the text.
 
     `version` matters only over HTTP+JSON, where 0.3 wraps the data of a part in one more object.
     Without it, that is undone from the first event that could not be 1.0.
@@ -59,9 +60,9 @@ class Reader(PayloadReader[TaskEvent]):
         return self._task
 
     def _read(self, payload: bytes, events: list[TaskEvent]) -> None:
-        if payload == DONE:
+        response = None if payload.strip() == DONE else load_json(payload)
+        if response is None:
             return
-        response = load_json(payload)
         if not isinstance(response, dict):
             raise ValueError("expected an object")
         if response.get("error") is not None:
@@ -72,16 +73,16 @@ class Reader(PayloadReader[TaskEvent]):
             events.append(OtherEvent(payload.decode()))
             return
         key, fields = found
-        final = fields.get("final") is True
+        self._end.see(key, fields)
         if fields is result:
             upgrade(key, fields, Spelling.V03_JSONRPC)
         else:
             upgrade(key, fields, self._spelling(key, fields) if result is response else Spelling.V1)
         event = msgspec.convert(fields, _TYPES[key])
         self._began = True
-        self._end.see(key, fields)
-        if final:  # 0.3's own mark of a stream's last event
-            self._end.reached = True
+        self._add(event, events)
+
+    def _add(self, event: TaskEvent, events: list[TaskEvent]) -> None:
         self._task._apply(event)
         events.append(event)
 
@@ -91,10 +92,12 @@ class Reader(PayloadReader[TaskEvent]):
         return Spelling.V03_REST if self._version == "0.3" else Spelling.V1
 
     def _fail(self, message: str, payload: bytes, events: list[TaskEvent]) -> None:
-        super()._fail(message, payload, events)
         error = parse_error(message, payload)
         self._task._apply(error)
         events.append(error)
 
-    def _conclude(self, events: list[TaskEvent], cut: bool) -> bool:
-        return self._end.reached and not cut
+    def _reported_error(self) -> str | None:
+        return self._task.error
+
+    def _has_ended(self) -> bool:
+        return self._end.reached

@@ -28,17 +28,24 @@ class EndWatch:
 
     def __init__(self) -> None:
         self.reached = False
-        self._only_a_snapshot = False
+        # Whether the end is only that of a message, or of a snapshot that waits for input. A later
+        # turn may open with the task as the last one left it, and then set to work.
+        self._is_provisional = False
+        self._in_task = False
 
     def see(self, key: str, event: Json) -> None:
         """Take the next event, as `unwrap` gives it."""
         if key == "artifactUpdate":
-            # A later turn may open with the task as the last one left it, and then set to work.
-            self.reached = self.reached and not self._only_a_snapshot
+            self.reached = self.reached and not self._is_provisional
         elif key == "message":
-            if not is_from_user(str(event.get("role"))):
-                self.reached, self._only_a_snapshot = True, False
+            # A message about a task that is under way does not end it.
+            is_remark = self._in_task and bool(event.get("taskId"))
+            if not (self.reached or is_remark or is_from_user(str(event.get("role")))):
+                self.reached = self._is_provisional = True
         else:
             state = state_of(event)
             self.reached = ends_turn(state)
-            self._only_a_snapshot = key == "task" and not is_terminal(state)
+            self._is_provisional = key == "task" and not is_terminal(state)
+        self._in_task |= key != "message"
+        if event.get("final") is True:  # 0.3's own mark of a stream's last event
+            self.reached, self._is_provisional = True, False

@@ -1,16 +1,16 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar, Final
 
 import msgspec
-from msgspec import Struct
 
-from midstream.errors import InvalidPayload
-from midstream.llm._dialect import Dialect, other_event
-from midstream.llm._draft import Call, Carried
+from midstream.llm._arguments import to_object
+from midstream.llm._calls import CallState
+from midstream.llm._dialect import Dialect
+from midstream.llm._draft import Choice, Piece
 from midstream.llm._message import StopReason
+from midstream.llm._shapes import decode_block_delta
 from midstream.llm._values import (
     Json,
     as_arguments,
@@ -18,39 +18,19 @@ from midstream.llm._values import (
     as_label,
     as_object,
     as_objects,
-    as_text,
+    expect_object,
     holds_more,
-    mend,
 )
 from midstream.llm.events import Events
-from midstream.sse.payloads import error_message, load_json
+from midstream.sse.payloads import error_message, has_error
 
-
-class _Delta(Struct, gc=False):
-    type: Any = None
-    text: Any = None
-    thinking: Any = None
-    partial_json: Any = None
-
-
-class _Event(Struct, gc=False):
-    type: Any = None
-    index: Any = None
-    # An event of a new type may have any `delta`.
-    delta: _Delta | list[Any] | str | float | bool | None = None
-
-
-_decode = msgspec.json.Decoder(_Event).decode
-
-_LANDMARKS = (
-    "content_block_start",
-    "content_block_stop",
-    "message_start",
-    "message_delta",
-    "message_stop",
+_BLOCK_DELTA: Final = "content_block_delta"
+_KINDS: Final = (
+    *("content_block_start", _BLOCK_DELTA, "content_block_stop"),
+    *("message_start", "message_delta", "message_stop"),
 )
-_EVENT_MEMBERS = frozenset({"type", "delta", "usage"})
-_DELTA_MEMBERS = frozenset({"stop_reason"})
+_EVENT_MEMBERS: Final = frozenset({"type", "delta", "usage"})
+_DELTA_MEMBERS: Final = frozenset({"stop_reason"})
 
 
 class Anthropic(Dialect):
@@ -72,94 +52,66 @@ class Anthropic(Dialect):
         (("output_tokens_details", "thinking_tokens"),),
     )
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._blocks: dict[int | None, Call | Carried] = {}
-        # The calls that are still open, each with the input that it has if no delta brings one.
-        self._initial_inputs: dict[Call, str] = {}
-        self._message_id = ""
-        # Whether that message has opened a block.
-        self._under_way = False
+    def __init__(self, keep: bool = True) -> None:
+        super().__init__(keep)
+        # A block stays here after its stop, since some gateways send its deltas later.
+        self._blocks: dict[int | None, Piece] = {}
 
     @staticmethod
     def recognises(value: Json) -> bool:
-        return value.get("type") in (*_LANDMARKS, "content_block_delta")
+        return value.get("type") in _KINDS
+
+    @staticmethod
+    def has_signature(value: Json) -> bool:
+        return value.get("type") == "message_start" and type(value.get("message")) is dict
 
     def read(self, payload: bytes, events: Events) -> None:
         try:
-            event = _decode(payload)
+            event = decode_block_delta(payload)
         except msgspec.DecodeError:
-            if (decoded := self.decode_again(payload, _Event, events)) is None:
-                return
-            event = decoded
-
-        if event.type != "content_block_delta":
-            if event.type in _LANDMARKS:
-                self._read_landmark(payload, events)
-            else:
-                self.read_other(payload, events)
+            self.read_any(payload, events)
             return
         delta = event.delta
-        if type(delta) is not _Delta:
-            if delta:
-                raise msgspec.ValidationError("expected `delta` to be an object")
-            return
-        if delta.type == "text_delta":
-            text = delta.text
-            self.first.text.add(text if type(text) is str else as_text(text), events)
-            return
-        index = event.index
-        block = self._blocks.get(index if type(index) is int else as_integer(index))
-        if type(block) is Call and delta.partial_json is not None:
-            text = delta.partial_json
-            block.arguments.add(text if type(text) is str else as_arguments(text), events)
+        if delta is None or event.type != _BLOCK_DELTA:
+            self.read_any(payload, events)
+        elif delta.type == "text_delta":
+            self._add_text(event.index, delta.text or "", events)
         elif delta.type == "thinking_delta":
-            text = as_text(delta.thinking)
-            self.first.reasoning.add(text, events)
-            if type(block) is Carried:
-                block.growing["thinking"].write(text)
-        elif delta.type is None and delta.text:
-            self.first.text.add(as_text(delta.text), events)
+            self._add_thinking(event.index, delta.thinking or "", events)
+        elif delta.partial_json is not None:
+            self.hold(payload)
+            self._add_input(event.index, delta.partial_json, events)
         else:
-            if type(block) is Carried and delta.partial_json is not None:
-                block.growing["partial_json"].write(as_arguments(delta.partial_json))
-            elif type(block) is Carried:
-                _update(block, load_json(payload)["delta"])
-            if delta.type != "signature_delta":
-                events.append(other_event(payload, event.type))
+            self.read_any(payload, events)
 
-    def _read_landmark(self, payload: bytes, events: Events) -> None:
-        event = load_json(payload)
-        kind, index = event["type"], as_integer(event.get("index"))
-        if kind == "content_block_start":
-            unmodelled = self._open(index, as_object(event.get("content_block")), events)
+    def read_own(self, value: Json, events: Events) -> None:
+        kind, index = value["type"], as_integer(value.get("index"))
+        if kind == _BLOCK_DELTA:
+            unmodelled = self._read_delta(index, expect_object(value.get("delta")), events)
+        elif kind == "content_block_start":
+            unmodelled = self._open(index, as_object(value.get("content_block")), events)
         elif kind == "content_block_stop":
-            unmodelled = bool(event.get("incomplete"))
-            self._close(index, events, withdrawn=unmodelled)
+            unmodelled = bool(value.get("incomplete"))
+            self._close(index, unmodelled, events)
         elif kind == "message_start":
-            unmodelled = self._start(as_object(event.get("message")), events)
+            unmodelled = self._start(as_object(value.get("message")), events)
         else:
-            delta = as_object(event.get("delta"))
-            self.first.stop = as_label(delta.get("stop_reason")) or self.first.stop
-            self.add_usage(event.get("usage"))
-            unmodelled = holds_more(event, _EVENT_MEMBERS) or holds_more(delta, _DELTA_MEMBERS)
-        if event.get("error"):
-            self.fail(error_message(payload), events)
+            delta = as_object(value.get("delta"))
+            if reason := as_label(delta.get("stop_reason")):
+                self.first.set_stop(reason)
+            self.add_usage(value.get("usage"))
+            unmodelled = holds_more(value, _EVENT_MEMBERS) or holds_more(delta, _DELTA_MEMBERS)
+        if has_error(value):
+            self.fail(error_message(self.payload), events)
         elif unmodelled:
-            events.append(other_event(payload, kind))
+            self.pass_on(kind, events)
         if kind == "message_stop":
-            self.end(events)
+            self.mark_end(events)
 
     def _start(self, message: Json, events: Events) -> bool:
         """Return whether the message holds anything that no event gives."""
-        message_id = as_label(message.get("id"))
-        if self._under_way and not self.ended and message_id != self._message_id:
-            # A gateway that retries in mid-answer. To read on would join two answers into one.
-            raise InvalidPayload("another answer began before this one had ended")
-        self._message_id = message_id
-        self._under_way &= not self.ended
-        self.ended = False
-        self.identify(message.get("id"), message.get("model"), events)
+        if self.begin(message, events):
+            self._blocks.clear()
         self.add_usage(message.get("usage"))
         self.first.stop = as_label(message.get("stop_reason")) or None
         unmodelled = bool(message.get("container"))
@@ -169,51 +121,128 @@ class Anthropic(Dialect):
 
     def _open(self, index: int | None, block: Json, events: Events) -> bool:
         """Return whether the block holds anything that no event gives."""
-        self._under_way = True
-        self._close(index, events)
-        kind = block.get("type")
-        if kind == "text":
-            self.first.text.add(as_text(block.get("text")), events)
-            return bool(block.get("citations"))
-        if kind == "tool_use":
-            call = self.first.new_call(as_label(block.get("id")), as_label(block.get("name")))
-            call.announce(events)
-            self._blocks[index] = call
-            self._initial_inputs[call] = as_arguments(block.get("input")) or "{}"
-            return as_object(block.get("caller")).get("type") not in (None, "direct")
+        choice, kind = self.first, block.get("type")
         if not block:
             return False
-        self._blocks[index] = carried = self.first.carry(block)
+        if (last := choice.calls.latest) and last.ended and last.empty_is_meant is None:
+            last.empty_is_meant = True
+        choice.grow()
+        if kind == "tool_use":
+            self._open_call(index, block, events)
+            return as_object(block.get("caller")).get("type") not in (None, "direct")
+        self._close(index, False, events)
+        if kind == "text":
+            self._blocks[index] = choice.add_piece(block | {"text": ""})
+            self._add_text(index, self.text_of(block.get("text")), events)
+            return bool(block.get("citations"))
+        self._blocks[index] = piece = choice.add_piece(block)
+        choice.carry(piece)
         if kind == "thinking":
-            thinking = as_text(block.get("thinking"))
-            self.first.reasoning.add(thinking, events)
-            carried.growing["thinking"].write(thinking)
+            piece.set("thinking", "")
+            self._add_thinking(index, self.text_of(block.get("thinking")), events)
         elif kind == "fallback":
             self.model = as_label(as_object(block.get("to")).get("model")) or self.model
         return kind != "thinking"
 
-    def _close(self, index: int | None, events: Events, withdrawn: bool = False) -> None:
-        block = self._blocks.pop(index, None)
-        if isinstance(block, Call):
-            initial_input = self._initial_inputs.pop(block)
-            if not block.arguments:
-                block.arguments.add(initial_input, events)
-            if not withdrawn:
-                block.close(events)
-        elif block is not None and withdrawn:
-            del self.first.carried[block]
-        elif block is not None and "partial_json" in block.growing:
-            with suppress(InvalidPayload):
-                text = mend(block.growing.pop("partial_json").getvalue())
-                block.data["input"] = load_json(text.encode())
+    def _open_call(self, index: int | None, block: Json, events: Events) -> None:
+        calls, earlier = self.first.calls, self._blocks.get(index)
+        call_id, name = as_label(block.get("id")), as_label(block.get("name"))
+        if earlier and earlier.call and not earlier.call.name.size and earlier.call.is_pending():
+            # Its deltas came first.
+            call = earlier.call
+            call.id = call_id
+            call.name.replace(name)
+        else:
+            self._close(index, False, events)
+            call = calls.begin(call_id, name)
+        call.namespace = as_label(block.get("toolset_name"))
+        call.initial = as_arguments(block.get("input")) or "{}"
+        calls.announce(call, events)
+        self._blocks[index] = self.first.add_piece(block, call)
 
-    def close_calls(self, events: Events) -> None:
-        for index in list(self._blocks):
-            self._close(index, events)
+    def _close(self, index: int | None, is_withdrawn: bool, events: Events) -> None:
+        block = self._blocks.get(index)
+        if block is None:
+            return
+        if is_withdrawn:
+            self.first.withdraw(block)
+            if block.call:
+                self.first.calls.give_up(block.call, CallState.WITHDRAWN)
+        elif block.call:
+            self.first.calls.end(block.call, events)
+        elif text := block.take("partial_json"):
+            block.set("input", to_object(text))
+
+    def _read_delta(self, index: int | None, delta: Json, events: Events) -> bool:
+        """Return whether the delta holds anything that no event gives."""
+        kind = delta.get("type")
+        if kind == "text_delta" or (kind is None and "text" in delta):
+            self._add_text(index, self.text_of(delta.get("text")), events)
+        elif kind == "thinking_delta":
+            self._add_thinking(index, self.text_of(delta.get("thinking")), events)
+        elif delta.get("partial_json") is not None:
+            self._add_input(index, self.fragment_of(delta["partial_json"]), events)
+        else:
+            if block := self._blocks.get(index):
+                _update(block, delta)
+            return bool(delta) and kind != "signature_delta"
+        return False
+
+    def _add_text(self, index: int | None, text: str, events: Events) -> None:
+        self.first.text.add(text, events)
+        if self.keep:
+            block = self._blocks.get(index)
+            if block is None or block.kind != "text":
+                block = self._unannounced({"type": "text", "text": ""})
+            block.write("text", text)
+
+    def _add_thinking(self, index: int | None, text: str, events: Events) -> None:
+        self.first.reasoning.add(text, events)
+        if self.keep:
+            block = self._blocks.get(index)
+            if block is None or block.kind != "thinking":
+                block = self._unannounced({"type": "thinking", "thinking": "", "signature": ""})
+            block.write("thinking", text)
+
+    def _unannounced(self, empty: Json) -> Piece:
+        """The block for a delta whose index names none of its kind."""
+        last = next(reversed(self.first.pieces), None)
+        return last if last and last.kind == empty["type"] else self.first.add_piece(empty)
+
+    def _add_input(self, index: int | None, fragment: str, events: Events) -> None:
+        calls, block = self.first.calls, self._blocks.get(index)
+        if block and not block.call and block.kind not in ("text", "thinking"):
+            # The input of a tool that the provider runs.
+            block.write("partial_json", fragment)
+            self.pass_on(_BLOCK_DELTA, events)
+            return
+        if block and block.call:
+            call = calls.meant(block.call, fragment)
+        elif not fragment.strip():
+            return
+        else:
+            call = calls.unplaced()
+            if not call.name.size and block is None:
+                self._blocks[index] = Piece({}, False, call)
+        calls.extend(call, fragment, events)
+
+    def turn(self, choice: Choice) -> list[Json]:
+        blocks = []
+        for piece in choice.turn_pieces():
+            block = piece.snapshot()
+            if piece.call:
+                block["input"] = to_object(piece.call.arguments.text() or piece.call.initial)
+            elif type(text := block.pop("partial_json", None)) is str and text:
+                block["input"] = to_object(text)
+            blocks.append(block)
+        return [{"role": "assistant", "content": blocks}]
 
 
-def _update(block: Carried, delta: Json) -> None:
-    """Apply a delta to a block that is kept for the next turn."""
+def _update(block: Piece, delta: Json) -> None:
+    """Apply a delta that is neither text nor input."""
+    if delta.get("type") == "citations_delta":
+        block.append("citations", [delta.get("citation")] if delta.get("citation") else [])
+        return
     for name, value in delta.items():
         if name != "type" and value is not None:
-            block.data[name] = value
+            block.set(name, value)

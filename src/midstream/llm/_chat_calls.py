@@ -1,126 +1,96 @@
-"""Work out which tool call a fragment in a Chat Completions chunk belongs to."""
+"""Work out which tool call a fragment in a Chat Completions chunk belongs to.
 
-import re
-from collections import defaultdict
-from typing import Any
+A fragment should have its call's index, and the first one an id and a name. Servers leave out,
+repeat or make up each of the three, so where they disagree the arguments so far decide: a call
+whose JSON is unfinished goes on, and one whose JSON is closed does not.
+"""
 
-from msgspec import Struct
-
-from midstream.llm._draft import Call, Choice, Text
-from midstream.llm._values import as_arguments, as_integer, as_label
+from midstream.llm._calls import Calls, DraftCall
 from midstream.llm.events import Events
 
 
-class FunctionDelta(Struct, gc=False):
-    name: Any = None
-    arguments: Any = None
-
-
-class CallDelta(Struct, gc=False):
-    index: Any = None
-    id: Any = None
-    function: FunctionDelta | None = None
-    extra_content: Any = None
-
-
-class PlainCallDelta(CallDelta):
-    """A fragment that is not of a custom tool's call."""
-
-    custom: None = None
-
-
-_NO_FUNCTION = FunctionDelta()
-_find_marks = re.compile(r'\\.?|["{}]', re.DOTALL).findall
-
-
 class CallSorter:
-    """Sorts the fragments of one choice's calls by index, and by id and name where that fails."""
+    """Sorts the fragments of one choice's calls."""
 
-    def __init__(self, choice: Choice) -> None:
-        self._choice = choice
-        # The key `None` holds the latest call, which is the one meant where there is no index.
-        self._by_index: dict[int | None, Call] = {}
-        self._by_id: dict[tuple[int | None, str], Call] = {}
-        self._nesting: defaultdict[Call, _Nesting] = defaultdict(_Nesting)
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        # The key `None` holds the call last named, which is the one meant where there is no index.
+        self._by_index: dict[int | None, DraftCall] = {}
+        self._by_id: dict[tuple[int | None, str], DraftCall] = {}
 
-    def read(self, entry: CallDelta, events: Events) -> None:
-        function = entry.function or _NO_FUNCTION
-        index, arguments = entry.index, function.arguments
-        if type(index) is not int:
-            index = as_integer(index)
-        if type(arguments) is not str:
-            arguments = as_arguments(arguments)
+    def read(
+        self, index: int | None, call_id: str, name: str, arguments: str, events: Events
+    ) -> DraftCall | None:
+        """Add a fragment to its call, and return that; `None` if it is empty and has no call."""
         call = self._by_index.get(index)
-        if call is None or entry.id or function.name or not call.name:
-            call_id, name = as_label(entry.id), as_label(function.name)
-            if not (call or call_id or name or arguments):
-                return
-            call = self._by_id.get((index, call_id)) or call
-            if call and call_id == call.id != "" and self._repeats(call, name, arguments):
-                return
-            if call is None or self._starts_another(call, index, call_id, name, arguments):
-                call = self._choice.new_call()
-            self._label(call, index, call_id, name)
-            if call.name or arguments:
-                call.announce(events)
-        if arguments:
-            call.arguments.add(arguments, events)
-        if entry.extra_content:
-            self._choice.carry({"extra_content": entry.extra_content}, on=call)
+        if call and call.name.size and not (call_id or name):
+            call = self._calls.meant(call, arguments)
+        elif call or call_id or name or arguments:
+            call = self._place(index, call_id, name, arguments)
+            if call.name.size:
+                self._calls.announce(call, events)
+        else:
+            return None
+        self._calls.extend(call, arguments, events)
+        return call.standing()
 
-    def _label(self, call: Call, index: int | None, call_id: str, name: str) -> None:
-        if call_id and not call.id:
-            call.id = call_id
+    def _place(self, index: int | None, call_id: str, name: str, arguments: str) -> DraftCall:
+        if known := self._by_id.get((index, call_id)) or self._by_index.get(index):
+            call = known.standing()
+            if _starts_another(call, index, call_id, name, arguments):
+                is_alike = bool(call.id) and not call_id and call.name.equals(name)
+                call = self._calls.begin(call_id, name, like=call if is_alike else None)
+        else:
+            earlier = self._under_another_index(call_id, name, arguments)
+            if earlier and arguments and (arguments.isspace() or earlier.arguments.wants_more()):
+                # The index is not noted, since a later call may rightly have it.
+                return earlier
+            call = self._calls.begin(call_id, name, like=earlier)
+        self._label(call, index, call_id, name)
+        return call
+
+    def _under_another_index(self, call_id: str, name: str, arguments: str) -> DraftCall | None:
+        """The call that a fragment with a new index may continue or repeat all the same."""
+        known = self._by_id.get((None, call_id)) or self._by_index.get(None)
+        if known is None or not (arguments or name):
+            return None
+        call = known.standing()
+        if not name:
+            return call
+        is_same = call_id == call.id if call_id else bool(call.id) or not _opens_object(arguments)
+        return call if is_same and call.name.equals(name) and (arguments or call_id) else None
+
+    def _label(self, call: DraftCall, index: int | None, call_id: str, name: str) -> None:
+        call.id = call.id or call_id
+        if call_id and call_id == call.id:
             self._by_id[index, call_id] = self._by_id[None, call_id] = call
-        if name and name != call.name and not call.arguments:
+        if name and not (call.name.size and call.arguments.size):
             # A name may come in pieces, or be sent again as it grows.
-            call.name = name if name.startswith(call.name) else call.name + name
-        call.name = call.name or name
+            if call.name.is_start_of(name):
+                call.name.replace(name)
+            else:
+                call.name.add(name)
         self._by_index[index] = self._by_index[None] = call
 
-    def _repeats(self, call: Call, name: str, arguments: str) -> bool:
-        """Whether a fragment is all of `call` once more, as some servers send it at the end."""
-        same = name == call.name and len(arguments) == len(call.arguments)
-        return same and arguments == str(call.arguments) and self._is_whole(call)
 
-    def _starts_another(
-        self, call: Call, index: int | None, call_id: str, name: str, arguments: str
-    ) -> bool:
-        """Whether a fragment that has the index or the id of `call` is a new call all the same."""
-        opens_object = arguments.lstrip().startswith("{")
-        if call_id and call.id and call_id != call.id:
-            # A few servers make up a new id for every fragment, but those fragments have no name.
-            return bool(name) or ((opens_object or not arguments) and self._is_whole(call))
-        if not name or not call.name:
-            return False
-        unplaced = index is None and not call_id
-        if name != call.name:
-            return unplaced or bool(call.arguments)
-        return (opens_object or (unplaced and not arguments)) and self._is_whole(call)
-
-    def _is_whole(self, call: Call) -> bool:
-        return self._nesting[call].is_closed(call.arguments)
+def _starts_another(
+    call: DraftCall, index: int | None, call_id: str, name: str, arguments: str
+) -> bool:
+    """Whether a fragment that has the index or the id of `call` is a new call all the same."""
+    opens_object = _opens_object(arguments)
+    if call_id and call.id and call_id != call.id:
+        # A few servers make up a new id for every fragment, but those fragments have no name.
+        is_new = not call.arguments.wants_more() if arguments else call.arguments.is_closed()
+        return bool(name) or ((opens_object or not arguments) and is_new)
+    if not name or not call.name.size:
+        return False
+    if not call.is_pending():
+        return True
+    unplaced = index is None and not call_id
+    if not call.name.equals(name):
+        return unplaced or bool(call.arguments.size)
+    return (opens_object or (unplaced and not arguments)) and call.arguments.is_closed()
 
 
-class _Nesting:
-    """Follows the braces of growing JSON. To parse it anew each time would take quadratic time."""
-
-    def __init__(self) -> None:
-        self._offset = 0
-        self._depth = 0
-        self._in_string = False
-        self._opened = False
-
-    def is_closed(self, json: Text) -> bool:
-        """Whether the object that `json` opened has been closed."""
-        fresh = json.since(self._offset)
-        self._offset += len(fresh)
-        for mark in _find_marks(fresh):
-            if mark == "\\":
-                self._offset -= 1  # What it escapes is yet to come.
-            elif mark == '"':
-                self._in_string = not self._in_string
-            elif mark in "{}" and not self._in_string:
-                self._depth += 1 if mark == "{" else -1
-                self._opened = True
-        return self._opened and self._depth == 0
+def _opens_object(arguments: str) -> bool:
+    return arguments.lstrip().startswith("{")

@@ -5,7 +5,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from midstream.errors import StreamFailed
-from midstream.llm._chat import Chat, decode_plain
+from midstream.llm._chat import Chat
+from midstream.llm._shapes import decode_chat_chunk
 from midstream.llm._values import find_count
 from midstream.sse.payloads import DECODING_ERRORS, DONE, explain_refusal, to_payload
 
@@ -39,7 +40,7 @@ def parse_chat_line(data: str | bytes) -> StreamDelta | None:
     """
     payload = to_payload(data).strip()
     try:
-        chunk = decode_plain(payload)
+        chunk = decode_chat_chunk(payload)
     except DECODING_ERRORS:
         return _parse_any(payload)
     text = chunk.choices[0].delta.content
@@ -64,5 +65,5 @@ def _parse_any(payload: bytes) -> StreamDelta | None:
         input_tokens, output_tokens = (find_count(chat.usage, where) for where in chat.counts[:2])
         if input_tokens is not None or output_tokens is not None:
             usage = UsageChunk(input_tokens or 0, output_tokens or 0)
-    text = str(chat.in_order()[0].text)
+    text = chat.in_order()[0].text.text()
     return ContentChunk(text, usage) if text else usage

@@ -1,174 +1,169 @@
-"""An answer under construction. Whatever is added to it is also given out as an event."""
+"""An answer under construction. Whatever is added to it is also given out as an event.
 
-from collections import defaultdict
+A draft that does not `keep` only counts what is added, which is enough to judge how a stream ends.
+"""
+
 from io import StringIO
 from typing import Any
 
-from midstream.llm._message import CarryOver, InferenceMetadata, Message, ToolCall
-from midstream.llm._values import Json, mend, mend_object
-from midstream.llm.events import (
-    Events,
-    FunctionCallArgumentsDelta,
-    FunctionCallArgumentsDone,
-    FunctionCallStarted,
-    OutputTextDelta,
-    ReasoningDelta,
-    RefusalDelta,
-)
+from midstream.llm._calls import Calls, DraftCall
+from midstream.llm._message import CarryOver
+from midstream.llm._values import Json, mend_object, split_half
+from midstream.llm.events import Events, OutputTextDelta, ReasoningDelta, RefusalDelta
 
 
-class Text:
+class GrowingText:
     """Text that grows by deltas, in linear time and without keeping each delta."""
 
-    __slots__ = ("_call", "_choice", "_event", "buffer", "half")
-
-    def __init__(self, event: Any, choice: int, call: int | None = None) -> None:
+    def __init__(self, event: Any, choice: int, keep: bool) -> None:
+        self.size = 0
         self.buffer = StringIO()
         self._event = event
         self._choice = choice
-        self._call = call
+        self._keep = keep
         # A high surrogate that ended the last delta, and waits for its other half.
-        self.half = ""
-
-    def __len__(self) -> int:
-        return self.buffer.tell()
-
-    def __str__(self) -> str:
-        return self.buffer.getvalue()
+        self._half = ""
 
     def add(self, delta: str, events: Events) -> None:
-        if self.half or not delta.isascii():
-            delta = self._whole_characters(delta)
-        if not delta:
+        self.size += len(delta)
+        if not self._keep:
             return
-        self.buffer.write(delta)
-        event = self._event
-        if self._call is None:
-            events.append(event(delta, self._choice))
-        else:
-            events.append(event(delta, self._call, self._choice))
+        if self._half or not delta.isascii():
+            delta, self._half = split_half(self._half + delta)
+        if delta:
+            self.buffer.write(delta)
+            events.append(self._event(delta, self._choice))
 
     def flush(self, events: Events) -> None:
         """Give up waiting for the other half of a character."""
-        if self.half:
-            self.half = ""
-            self.add("\ufffd", events)
+        if self._half:
+            self._half = ""
+            self.buffer.write("\ufffd")
+            events.append(self._event("\ufffd", self._choice))
 
-    def since(self, offset: int) -> str:
-        self.buffer.seek(offset)
-        return self.buffer.read()
-
-    def replace(self, text: str) -> None:
-        self.buffer = StringIO()
-        self.buffer.write(text)
-
-    def _whole_characters(self, delta: str) -> str:
-        if not self.half and delta.isprintable():
-            return delta
-        delta = self.half + delta
-        self.half = delta[-1] if "\ud800" <= delta[-1] <= "\udbff" else ""
-        return mend(delta.removesuffix(self.half))
+    def text(self) -> str:
+        return self.buffer.getvalue()
 
 
-class Call:
-    """A tool call. It is announced once it has a name or arguments."""
+class Piece:
+    """A block, item or part in the provider's own form, whose members may grow by deltas."""
 
-    __slots__ = ("_announced", "_choice", "arguments", "done", "id", "name", "position")
+    def __init__(self, data: Json, keep: bool, call: DraftCall | None = None) -> None:
+        self.kind = data.get("type")
+        self.call = call
+        self._keep = keep
+        self._data = dict(data) if keep else {}
+        self._texts: dict[str, StringIO] = {}
+        self._lists: dict[str, list[Any]] = {}
 
-    def __init__(self, position: int, choice: int) -> None:
-        self.position = position
-        self.id = ""
-        self.name = ""
-        self.done = False
-        self.arguments = Text(FunctionCallArgumentsDelta, choice, position)
-        self._choice = choice
-        self._announced = False
+    def get(self, name: str) -> Any:
+        return self._data.get(name)
 
-    def announce(self, events: Events) -> None:
-        if not self._announced:
-            self._announced = True
-            events.append(FunctionCallStarted(self.id, self.name, self.position, self._choice))
+    def set(self, name: str, value: Any) -> None:
+        if self._keep:
+            self._data[name] = value
+            self._texts.pop(name, None)
 
-    def close(self, events: Events) -> None:
-        if not self.done:
-            self.done = True
-            self.announce(events)
-            self.arguments.flush(events)
-            arguments = str(self.arguments)
-            events.append(FunctionCallArgumentsDone(arguments, self.position, self._choice))
+    def write(self, name: str, text: str) -> None:
+        """Add to a member that is text."""
+        if self._keep:
+            buffer = self._texts.get(name)
+            if buffer is None:
+                buffer = self._texts[name] = StringIO()
+                start = self._data.get(name)
+                buffer.write(start if type(start) is str else "")
+            buffer.write(text)
 
-    def snapshot(self) -> ToolCall:
-        return ToolCall(self.id, self.name, str(self.arguments), self.done)
+    def take(self, name: str) -> str:
+        """Remove a member that `write` has made, and return it."""
+        buffer = self._texts.pop(name, None)
+        return "" if buffer is None else buffer.getvalue()
 
+    def append(self, name: str, items: list[Any]) -> None:
+        """Add to a member that is an array."""
+        if self._keep:
+            if name not in self._lists:
+                start = self._data.get(name)
+                self._lists[name] = list(start) if type(start) is list else []
+            self._lists[name].extend(items)
 
-class Carried:
-    """A piece to be sent back on the next turn, some of whose members may grow by deltas."""
-
-    __slots__ = ("_place", "data", "growing")
-
-    def __init__(self, data: Json, place: tuple[int, int, bool]) -> None:
-        self.data = data
-        self.growing: defaultdict[str, StringIO] = defaultdict(StringIO)
-        self._place = place
-
-    def snapshot(self) -> CarryOver:
-        grown = {name: text.getvalue() for name, text in self.growing.items()}
-        return CarryOver(mend_object(self.data | grown), *self._place)
+    def snapshot(self) -> Json:
+        value = dict(self._data)
+        for name, buffer in self._texts.items():
+            value[name] = buffer.getvalue()
+        for name, items in self._lists.items():
+            value[name] = [item.snapshot() if type(item) is Piece else item for item in items]
+        return value
 
 
 class Choice:
     """One of the answers that a request asked for; usually the only one."""
 
-    __slots__ = ("calls", "carried", "index", "open_calls", "reasoning", "refusal", "stop", "text")
-
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, keep: bool) -> None:
         self.index = index
-        self.text = Text(OutputTextDelta, index)
-        self.reasoning = Text(ReasoningDelta, index)
-        self.refusal = Text(RefusalDelta, index)
-        self.calls: list[Call] = []
-        # Those since the last ending, as a stream may hold one response after another.
-        self.open_calls: list[Call] = []
-        # An ordered set, since a provider may withdraw a piece.
-        self.carried: dict[Carried, None] = {}
+        self.text = GrowingText(OutputTextDelta, index, keep)
+        self.reasoning = GrowingText(ReasoningDelta, index, keep)
+        self.refusal = GrowingText(RefusalDelta, index, keep)
+        self.calls = Calls(index)
+        # The provider's last stop reason.
         self.stop: str | None = None
+        # Whether the model waits for a tool of the caller's that is no function.
+        self.awaits_tool = False
+        # The pieces of the next turn, as an ordered set: a provider may withdraw one.
+        self.pieces: dict[Piece, None] = {}
+        # Those of `Message.carry_over`, with how much text and how many calls came before each.
+        self._carried: dict[Piece, tuple[int, int]] = {}
+        self._keep = keep
+        self._other_growth = 0
+        self._stopped_at = -1
+
+    def extent(self) -> int:
+        """A number that rises whenever anything is added to the answer."""
+        texts = self.text.size + self.reasoning.size + self.refusal.size
+        return texts + self.calls.growth + self._other_growth
+
+    def grow(self) -> None:
+        """Note that the answer goes on, by something other than text or a call."""
+        self._other_growth += 1
+
+    def set_stop(self, reason: str) -> None:
+        self.stop, self._stopped_at = reason, self.extent()
+
+    def has_stopped(self) -> bool:
+        """A stop reason can come in mid-answer, so it only holds until more content does."""
+        return self._stopped_at == self.extent()
 
     def is_empty(self) -> bool:
-        return not (self.text or self.calls or self.refusal or self.reasoning)
+        return self.extent() == self._other_growth
 
-    def new_call(self, call_id: str = "", name: str = "") -> Call:
-        call = Call(len(self.calls), self.index)
-        call.id, call.name = call_id, name
-        self.calls.append(call)
-        self.open_calls.append(call)
-        return call
+    def add_piece(self, data: Json, call: DraftCall | None = None) -> Piece:
+        piece = Piece(data, self._keep, call)
+        if self._keep:
+            self.pieces[piece] = None
+        return piece
 
-    def carry(self, data: Json, on: Call | None = None) -> Carried:
-        call_offset = len(self.calls) if on is None else on.position
-        carried = Carried(data, (len(self.text), call_offset, on is not None))
-        self.carried[carried] = None
+    def carry(self, piece: Piece) -> None:
+        if self._keep:
+            self._carried[piece] = self.text.buffer.tell(), len(self.calls.listed)
+
+    def withdraw(self, piece: Piece) -> None:
+        self.pieces.pop(piece, None)
+        self._carried.pop(piece, None)
+
+    def turn_pieces(self) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.call is None or piece.call.is_in_turn()]
+
+    def carry_over(self) -> list[CarryOver]:
+        carried = []
+        for piece, (text_offset, call_offset) in self._carried.items():
+            data = mend_object(piece.snapshot())
+            if piece.call is None:
+                carried.append(CarryOver(data, text_offset, call_offset))
+            elif (position := piece.call.standing().position) >= 0:
+                carried.append(CarryOver(data, text_offset, position, on_call=True))
         return carried
 
     def flush(self, events: Events) -> None:
         for text in (self.reasoning, self.text, self.refusal):
-            if text.half:
-                text.flush(events)
-        for call in self.open_calls:
-            call.arguments.flush(events)
-
-    def close_calls(self, events: Events) -> None:
-        for call in self.open_calls:
-            call.close(events)
-
-    def snapshot(self, metadata: InferenceMetadata, error: str | None, usage: Json) -> Message:
-        return Message(
-            text=str(self.text),
-            reasoning=str(self.reasoning),
-            refusal=str(self.refusal),
-            tool_calls=[call.snapshot() for call in self.calls],
-            metadata=metadata,
-            error=error,
-            carry_over=[carried.snapshot() for carried in self.carried],
-            usage=mend_object(usage),
-            choice=self.index,
-        )
+            text.flush(events)
+        self.calls.flush(events)

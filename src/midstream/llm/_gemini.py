@@ -1,64 +1,44 @@
 """Google's Gemini API, on AI Studio and Vertex AI."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar, Final
 
 import msgspec
-from msgspec import Struct
 
-from midstream.llm._dialect import Dialect, other_event
-from midstream.llm._draft import Call, Choice
+from midstream.llm._arguments import to_object
+from midstream.llm._calls import CallState, DraftCall
+from midstream.llm._dialect import Dialect
+from midstream.llm._draft import Choice, Piece
 from midstream.llm._gemini_arguments import StreamedArguments
 from midstream.llm._message import Message, StopReason
+from midstream.llm._shapes import decode_gemini_chunk
 from midstream.llm._values import (
     Json,
     as_arguments,
     as_label,
     as_object,
     as_objects,
-    as_text,
+    expect_object,
+    expect_objects,
     holds_more,
 )
 from midstream.llm.events import Events
-from midstream.sse.payloads import error_message
+from midstream.sse.payloads import error_message, has_error
 
-
-class _Content(Struct, gc=False):
-    parts: list[Json | None] | None = None
-
-
-class _Candidate(Struct, gc=False, rename="camel"):
-    index: Any = 0
-    content: _Content | None = None
-    finish_reason: Any = None
-    citation_metadata: Any = None
-    grounding_metadata: Any = None
-    url_context_metadata: Any = None
-    logprobs_result: Any = None
-    safety_ratings: Any = None
-    finish_message: Any = None
-    continuation_token: Any = None
-
-
-class _Chunk(Struct, gc=False, rename="camel"):
-    candidates: list[_Candidate | None] | None = None
-    usage_metadata: Any = None
-    prompt_feedback: Any = None
-    response_id: Any = None
-    model_version: Any = None
-    error: Any = None
-
-
-_decode = msgspec.json.Decoder(_Chunk).decode
-
-_MARKS = frozenset({"candidates", "promptFeedback", "usageMetadata"})
-_SIGNATURE = "thoughtSignature"
-_PART_MEMBERS = frozenset({"text", "thought", "functionCall", _SIGNATURE})
-_FILTERS = (
+_MARKS: Final = ("candidates", "promptFeedback", "usageMetadata")
+_SIGNATURE: Final = "thoughtSignature"
+_PART_MEMBERS: Final = frozenset({"text", "thought", "functionCall", _SIGNATURE})
+_STREAMING_MEMBERS: Final = ("partialArgs", "willContinue")
+_UNMODELLED_MEMBERS: Final = (
+    *("citationMetadata", "groundingMetadata", "urlContextMetadata", "logprobsResult"),
+    *("safetyRatings", "finishMessage", "continuationToken"),
+)
+_FILTERS: Final = (
     *("safety", "recitation", "language", "blocklist", "prohibited_content", "spii"),
     *("image_safety", "image_prohibited_content", "image_recitation", "model_armor"),
+    *("escalation", "pup_limited_disabled"),
 )
-_FAULTS = (
+_FAULTS: Final = (
     *("malformed_function_call", "malformed_response", "unexpected_tool_call"),
     *("too_many_tool_calls", "missing_thought_signature"),
 )
@@ -79,134 +59,180 @@ class Gemini(Dialect):
         ("thoughtsTokenCount",),
     )
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._streaming: dict[Choice, tuple[Call, StreamedArguments]] = {}
-        # A finish reason can come in mid-answer, so it only holds until more content does.
-        self._finished: dict[Choice, bool] = {}
+    def __init__(self, keep: bool = True) -> None:
+        super().__init__(keep)
+        self._streaming: dict[Choice, tuple[DraftCall, StreamedArguments]] = {}
+        # The part of each choice's turn that unsigned text is joining, if that came last.
+        self._open_text: dict[Choice, Piece] = {}
         self._blocked = False
 
     @staticmethod
     def recognises(value: Json) -> bool:
-        return "choices" not in value and not _MARKS.isdisjoint(value)
+        return "choices" not in value and any(mark in value for mark in _MARKS)
 
-    def is_finished(self) -> bool:
-        return bool(self._finished) and all(self._finished.values())
+    @staticmethod
+    def has_signature(value: Json) -> bool:
+        contents = [
+            as_object(entry.get("content")) for entry in as_objects(value.get("candidates"))
+        ]
+        return any(type(c.get("parts")) is list or c.get("role") == "model" for c in contents)
+
+    def is_certain(self) -> bool:
+        return bool(self.choices)
 
     def read(self, payload: bytes, events: Events) -> None:
         try:
-            chunk = _decode(payload)
+            chunk = decode_gemini_chunk(payload)
         except msgspec.DecodeError:
-            if (decoded := self.decode_again(payload, _Chunk, events)) is None:
-                return
-            chunk = decoded
-
-        if not (chunk.candidates or chunk.usage_metadata or chunk.prompt_feedback):
-            self.read_other(payload, events)
+            self.read_any(payload, events)
             return
         if chunk.model_version != self.model or not self.id:
             self.identify(chunk.response_id, chunk.model_version, events)
         self.add_usage(chunk.usage_metadata)
-        unmodelled = bool(chunk.prompt_feedback)
-        for candidate in chunk.candidates or ():
-            if candidate is not None:
-                unmodelled |= self._read_candidate(candidate, events)
+        candidate = chunk.candidates[0]
+        part = candidate.content.parts[0]
+        choice = self.choices.get(candidate.index) or self.choice(candidate.index)
+        self._add_text(choice, part.text, part.thought, events)
+
+    def read_own(self, value: Json, events: Events) -> None:
+        if not any(value.get(mark) for mark in _MARKS):
+            self.read_other(value, events)
+            return
+        self.identify(value.get("responseId"), value.get("modelVersion"), events)
+        self.add_usage(value.get("usageMetadata"))
+        unmodelled = bool(value.get("promptFeedback"))
+        for candidate in expect_objects(value.get("candidates")):
+            unmodelled |= self._read_candidate(candidate, events)
+        if reason := _as_reason(as_object(value.get("promptFeedback")).get("blockReason")):
+            self._blocked = True
+            self.choice(0).set_stop(reason)
         if unmodelled:
-            if reason := as_label(as_object(chunk.prompt_feedback).get("blockReason")):
-                self._blocked = True
-                self._finish(self.choice(0), reason)
-            events.append(other_event(payload))
-        if chunk.error:
-            self.fail(error_message(payload), events)
+            self.pass_on(None, events)
+        if has_error(value):
+            self.fail(error_message(self.payload), events)
 
-    def _read_candidate(self, candidate: _Candidate, events: Events) -> bool:
+    def _read_candidate(self, candidate: Json, events: Events) -> bool:
         """Return whether the candidate holds anything that no event gives."""
-        choice = self.choice(candidate.index)
-        unmodelled = False
-        before = len(events)
-        part = None
-        for part in (candidate.content and candidate.content.parts) or ():
-            if part:
-                unmodelled |= self._read_part(part, choice, events)
-        if unmodelled or len(events) > before or choice not in self._finished:
-            self._finished[choice] = False
-        if candidate.finish_reason:
-            self._finish(choice, as_label(candidate.finish_reason))
-            if choice.stop == "STOP" and part and part.get("executableCode"):
+        choice = self.choice(candidate.get("index"))
+        parts = expect_objects(expect_object(candidate.get("content")).get("parts"))
+        unmodelled = any(candidate.get(name) for name in _UNMODELLED_MEMBERS)
+        for part in parts:
+            unmodelled |= self._read_part(part, choice, events)
+        if reason := _as_reason(candidate.get("finishReason")):
+            choice.set_stop(reason)
+            if reason == "STOP" and parts and parts[-1].get("executableCode"):
                 # The model has stopped only to let the provider run that code.
-                self._finished[choice] = False
-        return unmodelled or bool(
-            candidate.citation_metadata
-            or candidate.grounding_metadata
-            or candidate.url_context_metadata
-            or candidate.logprobs_result
-            or candidate.safety_ratings
-            or candidate.finish_message
-            or candidate.continuation_token
-        )
-
-    def _finish(self, choice: Choice, reason: str) -> None:
-        if reason and not reason.endswith("_UNSPECIFIED"):
-            choice.stop = reason
-            self._finished[choice] = True
+                choice.grow()
+        return unmodelled
 
     def _read_part(self, part: Json, choice: Choice, events: Events) -> bool:
         """Return whether the part holds anything that no event gives."""
         unmodelled = holds_more(part, _PART_MEMBERS)
-        function_call = part.get("functionCall")
-        if function_call is None:
-            if unmodelled or part.get(_SIGNATURE):
-                choice.carry(part)
-        elif type(function_call) is dict:
-            self._read_call(function_call, choice, events)
-            if part.get(_SIGNATURE) and choice.calls:
-                choice.carry({_SIGNATURE: part[_SIGNATURE]}, on=choice.calls[-1])
-            unmodelled = unmodelled or "partialArgs" in function_call
+        text, is_thought = self.text_of(part.get("text")), bool(part.get("thought"))
+        if unmodelled:
+            choice.grow()
+        if part.get("functionCall") is not None:
+            self._read_call(part, choice, events)
+            self._add_text(choice, text, is_thought, events)
+            return unmodelled or "partialArgs" in part["functionCall"]
+        if unmodelled or part.get(_SIGNATURE):
+            # A signature covers its own part, which therefore stays as it came.
+            self._open_text.pop(choice, None)
+            choice.carry(choice.add_piece(part | {"text": text} if text else part))
+            (choice.reasoning if is_thought else choice.text).add(text, events)
         else:
-            raise msgspec.ValidationError("expected `functionCall` to be an object")
-        text = choice.reasoning if part.get("thought") else choice.text
-        text.add(as_text(part.get("text")), events)
+            self._add_text(choice, text, is_thought, events)
         return unmodelled
 
-    def _read_call(self, function_call: Json, choice: Choice, events: Events) -> None:
-        name, arguments = as_label(function_call.get("name")), function_call.get("args")
-        pieces = as_objects(function_call.get("partialArgs"))
-        goes_on = function_call.get("willContinue")
-        if name or ((pieces or arguments) and choice not in self._streaming):
-            self._close_streaming(choice, events)
-            call = choice.new_call(as_label(function_call.get("id")), name)
-            call.announce(events)
-            if not (pieces or goes_on):
-                call.arguments.add(as_arguments(arguments) or "{}", events)
-                call.close(events)
-                return
-            self._streaming[choice] = call, StreamedArguments()
+    def _add_text(self, choice: Choice, text: str, is_thought: bool, events: Events) -> None:
+        (choice.reasoning if is_thought else choice.text).add(text, events)
+        if text and self.keep:
+            piece = self._open_text.get(choice)
+            if piece is None or bool(piece.get("thought")) != is_thought:
+                empty = {"text": "", "thought": True} if is_thought else {"text": ""}
+                piece = self._open_text[choice] = choice.add_piece(empty)
+            piece.write("text", text)
+
+    def _read_call(self, part: Json, choice: Choice, events: Events) -> None:
+        function = part["functionCall"]
+        if type(function) is not dict:
+            raise msgspec.ValidationError("expected `functionCall` to be an object")
+        arguments, pieces = function.get("args"), as_objects(function.get("partialArgs"))
+        goes_on = bool(pieces or function.get("willContinue"))
+        if function.get("name") or ((pieces or arguments) and choice not in self._streaming):
+            call = self._open_call(function, choice, events)
+            if goes_on:
+                self._streaming[choice] = call, StreamedArguments()
+            else:
+                call.empty_is_meant = True
+                choice.calls.extend(call, as_arguments(arguments) or "{}", events)
+                choice.calls.end(call, events)
         if choice in self._streaming:
+            choice.grow()
             self._streaming[choice][1].update(as_object(arguments), pieces)
-            if not (pieces or goes_on):
-                self._close_streaming(choice, events)
+            if not goes_on:
+                self._close_streaming(choice, True, events)
+        if (latest := choice.calls.latest) and self.keep:
+            members = {k: v for k, v in part.items() if v and k not in ("functionCall", "text")}
+            latest.standing().members.update(members)
+            if part.get(_SIGNATURE):
+                choice.carry(Piece({_SIGNATURE: part[_SIGNATURE]}, True, latest))
 
-    def _close_streaming(self, choice: Choice, events: Events, whole: bool = True) -> None:
-        """Pieces may come in any order, so the JSON text only exists once all have come."""
+    def _open_call(self, function: Json, choice: Choice, events: Events) -> DraftCall:
         if choice in self._streaming:
-            call, arguments = self._streaming.pop(choice)
-            call.arguments.add(str(arguments), events)
-            if whole:
-                call.close(events)
+            self._close_streaming(choice, not self._streaming[choice][1].is_in_string(), events)
+        name, latest = as_label(function.get("name")), choice.calls.latest
+        if not name and latest and latest.is_pending() and latest.arguments.is_placeholder():
+            return latest
+        call = choice.calls.begin(as_label(function.get("id")), name)
+        choice.calls.announce(call, events)
+        self._open_text.pop(choice, None)
+        choice.add_piece({k: v for k, v in function.items() if k not in _STREAMING_MEMBERS}, call)
+        return call
 
-    def close_calls(self, events: Events) -> None:
-        # A call that a limit cut off still has valid JSON here, so only `done` can show it.
-        for choice in list(self._streaming):
-            self._close_streaming(choice, events, self.stop_reason(choice) is StopReason.TOOL_USE)
+    def _close_streaming(self, choice: Choice, is_whole: bool, events: Events) -> None:
+        """Pieces may come in any order, so the JSON text only exists once all have come."""
+        call, arguments = self._streaming.pop(choice)
+        choice.calls.extend(call, arguments.text(), events)
+        if is_whole:
+            choice.calls.end(call, events)
+        else:
+            # Its JSON is valid all the same, so only `done` can show it.
+            choice.calls.give_up(call, CallState.BROKEN)
 
-    def stop_reason(self, choice: Choice) -> StopReason | None:
-        if self._blocked and self.error is None:
-            return StopReason.CONTENT_FILTER
-        return super().stop_reason(choice)
+    def conclude(self, events: Events) -> None:
+        for choice, (_, arguments) in list(self._streaming.items()):
+            is_whole = self.stop_reason(choice) is StopReason.TOOL_USE
+            self._close_streaming(choice, is_whole and not arguments.is_in_string(), events)
+            choice.set_stop(choice.stop or "")
+        super().conclude(events)
+
+    def given_reason(self, choice: Choice) -> StopReason:
+        return StopReason.CONTENT_FILTER if self._blocked else super().given_reason(choice)
 
     def message(self, choice: Choice) -> Message:
         message = super().message(choice)
         if choice in self._streaming:
-            calls, so_far = message.tool_calls, str(self._streaming[choice][1])
-            calls[-1] = msgspec.structs.replace(calls[-1], arguments=so_far)
+            call, arguments = self._streaming[choice]
+            if (position := call.position) >= 0:
+                calls = message.tool_calls
+                calls[position] = msgspec.structs.replace(
+                    calls[position], arguments=arguments.text()
+                )
         return message
+
+    def turn(self, choice: Choice) -> list[Json]:
+        parts = []
+        for piece in choice.turn_pieces():
+            part = piece.snapshot()
+            if piece.call:
+                arguments = to_object(piece.call.arguments.text())
+                function = part | {"args": arguments} if arguments or "args" in part else part
+                part = {"functionCall": function, **piece.call.members}
+            parts.append(part)
+        return [{"role": "model", "parts": parts}]
+
+
+def _as_reason(value: object) -> str:
+    reason = as_label(value) if value else ""
+    return "" if reason.endswith("_UNSPECIFIED") else reason

@@ -2,13 +2,13 @@
 
 import re
 from io import StringIO
-from typing import Any
+from typing import Any, Final
 
 from midstream.errors import InvalidPayload
-from midstream.llm._values import Json, as_text, mend, to_json
+from midstream.llm._values import Json, as_text, mend_text, to_json
 from midstream.sse.payloads import load_json, quote, to_payload
 
-_STEP = re.compile(
+_STEP: Final = re.compile(
     r"""\.(?P<name>[^.\[]+)
       | \[\s*(?: (?P<index>[0-9]{1,9})
                | '(?P<single>(?:[^'\\]|\\.)*+)'
@@ -16,18 +16,23 @@ _STEP = re.compile(
     re.VERBOSE,
 )
 # Limits that keep a short path from costing much memory or stack.
-_MAX_DEPTH = 100
-_MAX_GAP = 100
+_MAX_DEPTH: Final = 100
+_MAX_GAP: Final = 100
 
 
 class StreamedArguments:
-    """The arguments so far; `str` gives them as JSON."""
+    """The arguments so far."""
 
     def __init__(self) -> None:
         self._root: Json = {}
+        # The paths of the strings that are said to go on.
+        self._unfinished: set[str] = set()
 
-    def __str__(self) -> str:
-        return mend(to_json(self._root, default=StringIO.getvalue))
+    def is_in_string(self) -> bool:
+        return bool(self._unfinished)
+
+    def text(self) -> str:
+        return mend_text(to_json(self._root, default=StringIO.getvalue))
 
     def update(self, members: Json, pieces: list[Json]) -> None:
         self._root.update(members)
@@ -37,6 +42,9 @@ class StreamedArguments:
                 if type(holder[key]) is not StringIO:
                     holder[key] = StringIO()
                 holder[key].write(as_text(piece["stringValue"]))
+                self._unfinished.discard(piece["jsonPath"])
+                if piece.get("willContinue"):
+                    self._unfinished.add(piece["jsonPath"])
             elif piece.keys() & {"numberValue", "boolValue", "nullValue"}:
                 holder, key = self._place(piece)
                 number = piece.get("numberValue")

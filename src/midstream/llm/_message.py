@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from midstream.errors import InvalidPayload
 from midstream.extras import needs_extra
@@ -41,15 +41,17 @@ class InferenceMetadata(Struct, frozen=True):
 class ToolCall(Struct, frozen=True):
     """A call of one of the caller's own functions.
 
-    `id` is empty if the provider gave none. `arguments` is the JSON text that the model wrote,
-    which may be empty or, if the model was stopped, unfinished. `done` is false while more may
-    come, and stays so for a call that was cut off by an error or withdrawn by the provider.
+    `id` and `namespace` are empty if the provider gave none. `arguments` is the JSON text that the
+    model wrote. `done` says that the call can be run: it has a name, and its arguments are whole
+    JSON or empty. It is false while more may come, and stays so for a call that was cut off, is
+    broken, or was withdrawn by the provider.
     """
 
     id: str
     name: str
     arguments: str
     done: bool = True
+    namespace: str = ""
 
     def partial_arguments(self) -> Any:
         """Parse as much of the arguments as there is, a string that is still open included.
@@ -87,7 +89,7 @@ class Message(Struct, frozen=True):
 
     `error` is the provider's message if it reported one. `carry_over` holds thinking signatures,
     encrypted reasoning and the like, in order. `usage` is the provider's whole usage object, and
-    `choice` its index for this choice.
+    `choice` its index for this choice. `turn` is what `to_turn` returns a copy of.
     """
 
     text: str = ""
@@ -99,3 +101,13 @@ class Message(Struct, frozen=True):
     carry_over: list[CarryOver] = []
     usage: dict[str, Any] = {}
     choice: int = 0
+    turn: list[dict[str, Any]] = []
+
+    def to_turn(self) -> list[dict[str, Any]]:
+        """The JSON objects to append to the next request, in the dialect's own form.
+
+        That is one assistant message for `chat` and `anthropic`, one `model` content for `gemini`,
+        the finished output items for `responses`, and the steps for `interactions`.
+        """
+        turn: list[dict[str, Any]] = to_builtins(self.turn)
+        return turn

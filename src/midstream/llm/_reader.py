@@ -1,25 +1,27 @@
 """The reader: bytes in, events and a message out, in whichever dialect they come."""
 
-from typing import Literal, TypeAlias
+from typing import Final, Literal, TypeAlias
 
 from midstream.llm._anthropic import Anthropic
 from midstream.llm._chat import Chat
 from midstream.llm._dialect import Dialect
 from midstream.llm._gemini import Gemini
-from midstream.llm._message import Message
+from midstream.llm._interactions import Interactions
+from midstream.llm._message import InferenceMetadata, Message
 from midstream.llm._responses import Responses
 from midstream.llm._values import as_object
 from midstream.llm.events import Events, ResponsesEvent
 from midstream.sse.framing import MAX_EVENT_BYTES
-from midstream.sse.payload_reader import PayloadReader
-from midstream.sse.payloads import DONE, load_json
+from midstream.sse.payload_reader import Cut, PayloadReader
+from midstream.sse.payloads import json_or_none
 
-DialectName: TypeAlias = Literal["chat", "responses", "anthropic", "gemini"]
+DialectName: TypeAlias = Literal["chat", "responses", "anthropic", "gemini", "interactions"]
 
 # Chat's marks are the least particular, so it is tried last.
-_DIALECTS: dict[DialectName, type[Dialect]] = {
+DIALECTS: Final[dict[DialectName, type[Dialect]]] = {
     "responses": Responses,
     "anthropic": Anthropic,
+    "interactions": Interactions,
     "gemini": Gemini,
     "chat": Chat,
 }
@@ -35,12 +37,13 @@ class Reader(PayloadReader[ResponsesEvent]):
     def __init__(
         self, dialect: DialectName | None = None, *, max_event_bytes: int = MAX_EVENT_BYTES
     ) -> None:
-        if dialect is not None and dialect not in _DIALECTS:
-            raise ValueError(f"dialect must be one of {', '.join(_DIALECTS)}, not {dialect!r}")
-        self._name = dialect
-        self._answer = Dialect()
-        self._read = self._detect
+        if dialect is not None and dialect not in DIALECTS:
+            raise ValueError(f"dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
         super().__init__(max_event_bytes)
+        self._name = dialect
+        self._candidates = list(DIALECTS) if dialect is None else [dialect]
+        self._answer = Dialect()
+        self._is_detecting = True
 
     @property
     def dialect(self) -> DialectName | None:
@@ -58,31 +61,50 @@ class Reader(PayloadReader[ResponsesEvent]):
         return [self._answer.message(choice) for choice in self._answer.in_order()]
 
     @property
-    def _error(self) -> str | None:
+    def metadata(self) -> InferenceMetadata:
+        """That of `message`, without the cost of copying the answer."""
+        return self._answer.metadata(self._answer.in_order()[0])
+
+    def _read(self, payload: bytes, events: Events) -> None:
+        if self._is_detecting:
+            self._detect(payload)
+            self._answer.read(payload, events)
+            self._is_detecting = not (self._began and self._answer.is_certain())
+        else:
+            self._answer.read(payload, events)
+
+    def _detect(self, payload: bytes) -> None:
+        """Hand the stream to the dialect of a payload. Until content comes, another may take it."""
+        value = as_object(json_or_none(payload))
+        for name in self._candidates:
+            if DIALECTS[name].recognises(value):
+                if name != self._name or not self._began:
+                    error = self._answer.error
+                    self._name, self._answer = name, DIALECTS[name](self._answer.keep)
+                    self._answer.error, self._began = error, True
+                return
+
+    def _reported_error(self) -> str | None:
         return self._answer.error
-
-    @_error.setter
-    def _error(self, message: str | None) -> None:
-        self._answer.error = message
-
-    def _detect(self, payload: bytes, events: Events) -> None:
-        """Read the payloads up to the first that shows the dialect, which then takes over."""
-        value = {} if payload.strip() == DONE else as_object(load_json(payload))
-        for name, dialect in _DIALECTS.items():
-            if self._name in (None, name) and dialect.recognises(value):
-                error = self._error
-                self._name, self._answer, self._began = name, dialect(), True
-                self._error = error
-                self._read = self._answer.read
-                break
-        self._answer.read(payload, events)
 
     def _fail(self, message: str, payload: bytes, events: Events) -> None:
         self._answer.fail(message, events)
 
-    def _conclude(self, events: Events, cut: bool) -> bool:
+    def _has_ended(self) -> bool:
+        return self._answer.is_whole()
+
+    def _conclude(self, events: Events, cut: Cut) -> bool:
         answer = self._answer
-        if not cut and answer.is_finished():
-            answer.end(events)
+        # After an end mark, only the start of another payload shows that more was to come.
+        is_whole = answer.is_whole() and (
+            cut is Cut.NONE or (cut is Cut.IN_FRAME and answer.is_marked())
+        )
+        if is_whole:
+            answer.conclude(events)
         answer.flush(events)
-        return answer.ended
+        return is_whole
+
+    def _describe_truncation(self, cut: Cut) -> str:
+        if self._answer.is_marked() and not self._answer.is_whole():
+            return "the stream's end was marked in the middle of a tool call"
+        return super()._describe_truncation(cut)

@@ -1,84 +1,47 @@
 """OpenAI's Responses API, and the servers that follow it."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypedDict
+from typing import ClassVar, Final
 
 import msgspec
-from msgspec import Struct
 
-from midstream.llm._dialect import Dialect, other_event
-from midstream.llm._draft import Call, Choice
+from midstream.llm._dialect import Dialect
+from midstream.llm._draft import Choice
 from midstream.llm._message import StopReason
-from midstream.llm._responses_unstreamed import UnstreamedText
-from midstream.llm._values import (
-    Json,
-    as_arguments,
-    as_integer,
-    as_label,
-    as_object,
-    as_objects,
-    as_text,
-    mend,
-)
+from midstream.llm._responses_output import Output
+from midstream.llm._shapes import decode_response_landmark, decode_responses_delta
+from midstream.llm._values import Json, as_integer, as_label, as_object, as_objects
 from midstream.llm.events import Events, ResponseCompleted, ResponseFailed, ResponseIncomplete
 from midstream.sse.payloads import find_message, load_json
 
-
-class _Event(Struct, gc=False):
-    type: Any = None
-    delta: Any = None
-    output_index: Any = None
-    logprobs: Any = None
-
-
-class _Response(TypedDict, total=False):
-    """What is read of a response. The rest repeats the request, and can be most of the stream."""
-
-    id: Any
-    model: Any
-    status: Any
-    incomplete_details: Any
-    output: Any
-    usage: Any
-    error: Any
-
-
-class _ResponseEvent(TypedDict, total=False):
-    type: Any
-    response: _Response
-    error: Any
-
-
-_decode = msgspec.json.Decoder(_Event).decode
-_decode_response_event = msgspec.json.Decoder(_ResponseEvent).decode
-
-TEXT_DELTA = "response.output_text.delta"
-REFUSAL_DELTA = "response.refusal.delta"
-REASONING_DELTAS = (
+TEXT_DELTA: Final = "response.output_text.delta"
+REFUSAL_DELTA: Final = "response.refusal.delta"
+REASONING_DELTAS: Final = (
     "response.reasoning_summary_text.delta",
     "response.reasoning_text.delta",
     "response.reasoning.delta",
 )
-ARGUMENTS_DELTA = "response.function_call_arguments.delta"
-ARGUMENTS_DONE = "response.function_call_arguments.done"
-ITEM_ADDED = "response.output_item.added"
-CREATED = "response.created"
+ARGUMENTS_DELTA: Final = "response.function_call_arguments.delta"
+ARGUMENTS_DONE: Final = "response.function_call_arguments.done"
+ITEM_ADDED: Final = "response.output_item.added"
+CREATED: Final = "response.created"
 # The status that each terminal event implies.
-ENDINGS = {
+ENDINGS: Final = {
     "response.completed": "completed",
     "response.done": "completed",
     "response.incomplete": "incomplete",
     "response.failed": "failed",
     "response.cancelled": "cancelled",
 }
-_ITEM_DONE = "response.output_item.done"
-_PARTS_DONE = {
+_ITEM_DONE: Final = "response.output_item.done"
+_PARTS_DONE: Final = {
     "response.output_text.done": "output_text",
     "response.refusal.done": "refusal",
     "response.reasoning_text.done": "reasoning_text",
     "response.reasoning_summary_text.done": "summary_text",
 }
-_FAILURES = ("failed", "cancelled")
+_FAILURES: Final = ("failed", "cancelled")
+_IN_PROGRESS: Final = "response.in_progress"
 
 
 class Responses(Dialect):
@@ -95,70 +58,87 @@ class Responses(Dialect):
         "content_filter": StopReason.CONTENT_FILTER,
     }
 
-    def __init__(self) -> None:
-        super().__init__()
-        # By output index, by item id, and under `None` the latest.
-        self._calls: dict[int | str | None, Call] = {}
-        self._unstreamed = UnstreamedText(self.first)
-        self._closed: set[Call] = set()
-        self._kinds_closed: set[str] = set()
+    def __init__(self, keep: bool = True) -> None:
+        super().__init__(keep)
+        # One for each response, since a stream may hold one after another.
+        self._outputs = [Output(self.first, keep)]
         self._incomplete_reason = ""
 
     @staticmethod
     def recognises(value: Json) -> bool:
         return as_label(value.get("type")).startswith("response.")
 
+    @staticmethod
+    def has_signature(value: Json) -> bool:
+        return value.get("type") == CREATED and type(value.get("response")) is dict
+
     def read(self, payload: bytes, events: Events) -> None:
         try:
-            event = _decode(payload)
+            event = decode_responses_delta(payload)
         except msgspec.DecodeError:
-            if (decoded := self.decode_again(payload, _Event, events)) is None:
-                return
-            event = decoded
-
+            self.read_any(payload, events)
+            return
         kind, delta = event.type, event.delta
+        if delta is None and (kind in ENDINGS or kind in (CREATED, _IN_PROGRESS)):
+            self.hold(payload)
+            self.read_own(load_json(payload, decode_response_landmark), events)
+        elif delta is None or not self._read_delta(
+            kind, delta, event.output_index, event.item_id, events
+        ):
+            self.read_any(payload, events)
+
+    def _read_delta(
+        self, kind: str, delta: str, index: int | None, item_id: str, events: Events
+    ) -> bool:
+        """Return whether the kind is one that is modelled."""
         if kind == TEXT_DELTA:
-            self.first.text.add(delta if type(delta) is str else as_text(delta), events)
-            if event.logprobs:
-                events.append(other_event(payload, kind))
+            self.first.text.add(delta, events)
         elif kind == ARGUMENTS_DELTA:
-            index = event.output_index
-            call = self._calls.get(index) if type(index) is int else None
-            call = call or self._call(load_json(payload), events)
-            call.arguments.add(delta if type(delta) is str else as_arguments(delta), events)
-        elif kind in REASONING_DELTAS and type(delta) is str:
+            self._outputs[-1].add_arguments(index, item_id, delta, events)
+        elif kind in REASONING_DELTAS:
             self.first.reasoning.add(delta, events)
         elif kind == REFUSAL_DELTA:
-            self.first.refusal.add(as_text(delta), events)
-        elif type(kind) is str and kind.startswith("response.") and kind != "response.error":
-            self._read_landmark(kind, payload, events)
+            self.first.refusal.add(delta, events)
         else:
-            self.read_other(payload, events)
+            return False
+        return True
 
-    def _read_landmark(self, kind: str, payload: bytes, events: Events) -> None:
-        """Read an event that marks the start or end of a part, an item or the response."""
+    def read_own(self, value: Json, events: Events) -> None:
+        kind, delta = as_label(value["type"]), value.get("delta")
+        index = as_integer(value.get("output_index"))
+        is_text = kind in REASONING_DELTAS and type(delta) in (str, int, float)
+        if is_text or kind in (TEXT_DELTA, REFUSAL_DELTA, ARGUMENTS_DELTA):
+            text = self.fragment_of(delta) if kind == ARGUMENTS_DELTA else self.text_of(delta)
+            self._read_delta(kind, text, index, as_label(value.get("item_id")), events)
+            if kind == TEXT_DELTA and value.get("logprobs"):
+                self.pass_on(kind, events)
+        elif kind == "response.error":
+            self.read_other(value, events)
+        elif self._read_landmark(kind, index, value, events):
+            self.pass_on(kind, events)
+            if kind in ENDINGS:
+                self.read_ending(value, events)
+
+    def _read_landmark(self, kind: str, index: int | None, event: Json, events: Events) -> bool:
+        """Read the start or end of a part, an item or the response; say whether to pass it on."""
+        output = self._outputs[-1]
+        if kind == CREATED:
+            if self.begin(as_object(event.get("response")), events) and self.first.extent() > 1:
+                self._outputs.append(Output(self.first, self.keep))
+            return False
         if kind == ARGUMENTS_DONE:
-            event = load_json(payload)
-            self._settle(self._call(event, events), event.get("arguments"), events)
-            return
-        if kind == CREATED or (kind == "response.in_progress" and not self.created):
-            response = as_object(load_json(payload, _decode_response_event).get("response"))
-            self.identify(response.get("id"), response.get("model"), events)
-            self.ended = False
-            if kind == CREATED:
-                return
-        elif kind == ITEM_ADDED:
-            if self._open_item(load_json(payload), events):
-                return
-        elif kind == _ITEM_DONE:
-            self._close_item(load_json(payload), events)
+            output.end_arguments(index, event, events)
+            return False
+        if kind == ITEM_ADDED:
+            return not output.open_item(index, as_object(event.get("item")), events)
+        if kind == _ITEM_DONE:
+            output.close_item(index, as_object(event.get("item")), events)
         elif kind in _PARTS_DONE:
-            event = load_json(payload)
-            index = as_integer(event.get("output_index"))
-            self._unstreamed.read_part(index, event | {"type": _PARTS_DONE[kind]}, events)
-        events.append(other_event(payload, kind))
-        if kind in ENDINGS:
-            self.read_ending(load_json(payload, _decode_response_event), events)
+            output.unstreamed.read_part(index, event | {"type": _PARTS_DONE[kind]}, events)
+        elif kind == _IN_PROGRESS and not self.created:
+            response = as_object(event.get("response"))
+            self.identify(response.get("id"), response.get("model"), events)
+        return True
 
     def read_ending(self, event: Json, events: Events) -> None:
         response = as_object(event.get("response"))
@@ -166,90 +146,38 @@ class Responses(Dialect):
         self.model = as_label(response.get("model")) or self.model
         self.add_usage(response.get("usage"))
         implied, status = ENDINGS[event["type"]], as_label(response.get("status"))
-        self.first.stop = status if implied == "completed" and status else implied
-        self._incomplete_reason = as_label(
-            as_object(response.get("incomplete_details")).get("reason")
-        )
-        # Some servers give items only here, while others leave out those that they have streamed.
-        streamed = frozenset(self._kinds_closed)
-        for index, item in enumerate(as_objects(response.get("output"))):
-            if as_label(item.get("type")) not in streamed:
-                self._close_item({"output_index": index, "item": item}, events)
+        status = status if implied == "completed" and status else implied
+        details = as_object(response.get("incomplete_details"))
+        self._incomplete_reason = as_label(details.get("reason"))
+        self._outputs[-1].close(as_objects(response.get("output")), events)
+        # A gateway that breaks off says `completed` too, but has not ended the call that it was in.
+        if status == "completed" and not self._outputs[-1].have_calls_ended():
+            self.first.stop = status
+        else:
+            self.first.set_stop(status)
 
-        error = response.get("error") or event.get("error")
-        reported = find_message(error)
-        if reported or self.first.stop in _FAILURES:
-            message = reported or self.error or f"the response ended as {self.first.stop}"
+        reported = find_message(response.get("error") or event.get("error"))
+        if reported or status in _FAILURES:
+            message = reported or self.error or f"the response ended as {status}"
             self.error = self.error or message
             events.append(ResponseFailed(message))
-        self.end(events)
+        self.mark_end(events)
 
-    def _open_item(self, event: Json, events: Events) -> bool:
-        """Return whether the item is a function call."""
-        item = as_object(event.get("item"))
-        if item.get("type") != "function_call":
-            self._unstreamed.open_item(as_integer(event.get("output_index")))
-            return False
-        known = self._calls.get(as_integer(event.get("output_index")))
-        if known is None or known.done or known.id != item.get("call_id"):
-            self._new_call(event, events)
-        return True
-
-    def _close_item(self, event: Json, events: Events) -> None:
-        item = as_object(event.get("item"))
-        self._kinds_closed.add(as_label(item.get("type")))
-        if item.get("type") == "function_call":
-            call = self._call(event, events)
-            call_id = as_label(item.get("call_id"))
-            if call in self._closed and call_id != call.id:
-                call = self._new_call(event, events)
-            self._closed.add(call)
-            call.id = call_id or call.id
-            call.name = as_label(item.get("name")) or call.name
-            self._settle(call, item.get("arguments"), events)
-            return
-        if item.get("type") in ("message", "reasoning"):
-            self._unstreamed.close_item(as_integer(event.get("output_index")), item, events)
-        if item and item.get("type") != "message":
-            self.first.carry(item)
-
-    def _call(self, event: Json, events: Events) -> Call:
-        """The call that an event is about, which is new if it was never announced."""
-        for key in _call_keys(event) or [None]:
-            if key in self._calls:
-                return self._calls[key]
-        return self._new_call(event, events)
-
-    def _new_call(self, event: Json, events: Events) -> Call:
-        item = as_object(event.get("item")) or event
-        call = self.first.new_call(as_label(item.get("call_id")), as_label(item.get("name")))
-        self._calls.update(dict.fromkeys([*_call_keys(event), None], call))
-        call.announce(events)
-        return call
-
-    @staticmethod
-    def _settle(call: Call, arguments: Any, events: Events) -> None:
-        """End a call with its arguments as the provider states them in full."""
-        whole, streamed = mend(as_arguments(arguments)), str(call.arguments)
-        if whole.startswith(streamed) and not call.done:
-            call.arguments.add(whole[len(streamed) :], events)
-        elif whole:
-            call.arguments.replace(whole)
-        call.close(events)
-
-    def stop_reason(self, choice: Choice) -> StopReason | None:
-        if choice.stop == "incomplete" and self.error is None:
+    def given_reason(self, choice: Choice) -> StopReason:
+        if choice.stop == "incomplete":
             return self._incomplete_reasons.get(self._incomplete_reason, StopReason.OTHER)
-        return super().stop_reason(choice)
+        return super().given_reason(choice)
 
     def last_event(self) -> ResponseCompleted | ResponseIncomplete:
-        event = ResponseIncomplete if self.first.stop == "incomplete" else ResponseCompleted
-        return event(self.metadata(self.first))
+        if self.first.stop == "incomplete":
+            return ResponseIncomplete(self.metadata(self.first))
+        return super().last_event()
 
-
-def _call_keys(event: Json) -> list[int | str | None]:
-    """The index comes first, since some servers change an item's id from event to event."""
-    item = as_object(event.get("item"))
-    index = as_integer(event.get("output_index"))
-    item_id = as_label(event.get("item_id") or item.get("id"))
-    return [key for key in (index, item_id or None) if key is not None]
+    def turn(self, choice: Choice) -> list[Json]:
+        items = [item for output in self._outputs for item in output.items()]
+        text = choice.text.text()
+        if text and self.is_marked() and not any(item.get("type") == "message" for item in items):
+            # The server streamed a message and never gave its item.
+            place = sum(item.get("type") == "reasoning" for item in items)
+            items.insert(place, {"type": "message", "role": "assistant", "content": text})
+        return items

@@ -2,8 +2,9 @@
 
 from midstream.errors import MidstreamError
 from midstream.llm import _responses
+from midstream.llm._arguments import is_json
 from midstream.llm._dialect import reports_error
-from midstream.llm._values import Json, as_integer, as_label, as_object, mend
+from midstream.llm._values import Json, as_integer, as_label, as_object, mend_text
 from midstream.llm.events import (
     Events,
     FunctionCallArgumentsDelta,
@@ -51,19 +52,24 @@ def _modelled(kind: str, event: Json) -> ResponsesEvent | None:
         return None
     delta = event.get("delta")
     if kind in _TEXT_EVENTS and type(delta) is str:
-        return _TEXT_EVENTS[kind](mend(delta))
+        return _TEXT_EVENTS[kind](mend_text(delta))
     call = as_integer(event.get("output_index")) or 0
     if kind == _responses.ARGUMENTS_DELTA and type(delta) is str:
-        return FunctionCallArgumentsDelta(mend(delta), call)
+        return FunctionCallArgumentsDelta(mend_text(delta), call)
     if kind == _responses.ARGUMENTS_DONE and type(event.get("arguments")) is str:
-        return FunctionCallArgumentsDone(mend(event["arguments"]), call)
+        arguments = mend_text(event["arguments"])
+        is_whole = not arguments or is_json(arguments)
+        return FunctionCallArgumentsDone(arguments, call) if is_whole else None
     item = as_object(event.get("item"))
     if kind == _responses.ITEM_ADDED and item.get("type") == "function_call":
-        return FunctionCallStarted(as_label(item.get("call_id")), as_label(item.get("name")), call)
+        call_id, name = as_label(item.get("call_id")), as_label(item.get("name"))
+        return FunctionCallStarted(call_id, name, call, namespace=as_label(item.get("namespace")))
     if kind == _responses.CREATED:
         return ResponseCreated(as_label(as_object(event.get("response")).get("id")))
     if kind in _responses.ENDINGS:
         events: Events = []
-        _responses.Responses().read_ending(event, events)
+        answer = _responses.Responses()
+        answer.read_ending(event, events)
+        answer.conclude(events)
         return events[-1]
     return None

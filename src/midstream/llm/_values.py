@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import msgspec
 
@@ -13,14 +13,22 @@ Json: TypeAlias = dict[str, Any]
 # The name of a member, or of a member and a member of that.
 Place: TypeAlias = str | tuple[str, str]
 
-_MAX_INTEGER_DIGITS = 18
+_MAX_INTEGER_DIGITS: Final = 18
 
 
-def mend(text: str) -> str:
+def mend_text(text: str) -> str:
     """Join the surrogate pairs in `text`, and replace lone surrogates with U+FFFD."""
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def split_half(text: str) -> tuple[str, str]:
+    """The whole characters of a delta, and a high surrogate at its end, which waits for more."""
+    if text.isprintable():
+        return text, ""
+    half = text[-1] if 0xD800 <= ord(text[-1]) <= 0xDBFF else ""
+    return mend_text(text.removesuffix(half)), half
 
 
 def mend_object(value: Json) -> Json:
@@ -29,7 +37,7 @@ def mend_object(value: Json) -> Json:
         msgspec.json.encode(value)
     except (UnicodeEncodeError, RecursionError):
         with suppress(RecursionError):
-            return as_object(json.loads(mend(json.dumps(value, ensure_ascii=False))))
+            return as_object(json.loads(mend_text(json.dumps(value, ensure_ascii=False))))
     return dict(value)
 
 
@@ -66,7 +74,7 @@ def holds_more(value: Json, known: frozenset[str]) -> bool:
 def as_label(value: Any) -> str:
     """An id, a name or a reason; empty if there is none."""
     if type(value) is str:
-        return value if value.isascii() else mend(value)
+        return value if value.isascii() else mend_text(value)
     return str(value) if type(value) is int else ""
 
 

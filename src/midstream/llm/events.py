@@ -41,6 +41,7 @@ class FunctionCallStarted(Struct, frozen=True, gc=False):
     name: str
     call: int = 0
     choice: int = 0
+    namespace: str = ""
 
 
 class FunctionCallArgumentsDelta(Struct, frozen=True, gc=False):
@@ -52,7 +53,7 @@ class FunctionCallArgumentsDelta(Struct, frozen=True, gc=False):
 
 
 class FunctionCallArgumentsDone(Struct, frozen=True, gc=False):
-    """All of a tool call's arguments. They may be unfinished JSON if the model hit its limit."""
+    """A tool call can be run. `arguments` is whole JSON or empty, and replaces the deltas."""
 
     arguments: str
     call: int = 0

@@ -2,68 +2,96 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from enum import Enum, auto
+from typing import Final, Generic, TypeVar
 
-from midstream.errors import MidstreamError, StreamEnded, StreamFailed, StreamTruncated
-from midstream.sse.fields import Fields, parse_frame
+from midstream.errors import (
+    EventTooLarge,
+    InvalidPayload,
+    MidstreamError,
+    StreamEnded,
+    StreamFailed,
+    StreamTruncated,
+)
+from midstream.sse.fields import parse_frame
 from midstream.sse.framing import CR, LF, MAX_EVENT_BYTES, Chunk, Framer
 from midstream.sse.payloads import (
     DECODING_ERRORS,
-    QUOTED_BYTES,
+    EXPLAINED_BYTES,
+    LARGE_PAYLOAD_BYTES,
+    MAX_EVENT_LINES,
+    check_size,
     error_message,
+    explain_body,
     explain_refusal,
     is_error_body,
     is_whole,
+    mend,
     quote,
 )
 
 EventT = TypeVar("EventT")
 
-_HEARTBEAT_NAMES = frozenset({b"ping", b"heartbeat", b"keepalive", b"keep-alive", b"keep_alive"})
+_HEARTBEAT_NAMES: Final = (b"ping", b"heartbeat", b"keepalive", b"keep-alive", b"keep_alive")
+_FIELD_NAMES: Final = (b"data:", b"event:", b"id:", b"retry:", b"error:")
+# Nearly every frame is plain: one data line, and around it at most an id and a harmless name.
+_PLAIN_HEAD: Final = re.compile(rb"(?:id: .*+\n)?(?:event: (?!error\n).*+\n)?")
+_BARE_PAYLOAD: Final = re.compile(rb'\s*\{.*"(?:delta|candidates|artifact)"\s*:')
 
-# A plain frame is an optional id line, such a lead, and the rest of that line. Nearly every frame
-# is plain, and has the lead of the frame before it. All others go to the general parser.
-_match_lead = re.compile(rb"(?:event: (?!error\n).*+\n|)data: ").match
-# A line that opens with this byte is an id or an unknown field, and neither matters here.
-_I = ord("i")
+
+class Cut(Enum):
+    """Where the bytes of a stream stopped."""
+
+    NONE = auto()
+    IN_FRAME = auto()
+    IN_PAYLOAD = auto()
 
 
 class PayloadReader(ABC, Generic[EventT]):
     """Frames a stream, hands each event's data to `_read`, and decides how the stream ended.
 
     A subclass sets `_began` once a payload has shown that the stream is of its protocol; until
-    then, errors quote what came. It calls `_fail` for a payload that reports an error.
+    then, errors explain what came instead. It calls `_fail` for a payload that reports an error.
     """
-
-    # Appends the events of one payload, which is never empty. For one that cannot be read, it
-    # raises a `MidstreamError` or any error of msgspec's decoding. A method, or a callable that the
-    # subclass swaps as it learns more.
-    _read: Callable[[bytes, list[EventT]], None]
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._framer = Framer(max_event_bytes)
         self._limit = max_event_bytes
         # Whether the stream is under way and the framer holds nothing, so it can be passed by.
         self._between_frames = False
-        self._lead = b"data: "
+        self._last_plain_head = b""
         self._began = False
-        self._opening = b""
-        self._error: str | None = None
+        self._opening = bytearray()
         self._raised: MidstreamError | None = None
         self._finished = False
 
     @abstractmethod
-    def _conclude(self, events: list[EventT], cut: bool) -> bool:
-        """Append any last events, and say whether the producer marked the end of the stream.
+    def _read(self, payload: bytes, events: list[EventT]) -> None:
+        """Append the events of one payload, which is never empty.
 
-        `cut` says that the bytes stopped inside an event, which was dropped.
+        For one that cannot be read, raise a `MidstreamError` or any error of msgspec's decoding.
         """
 
+    @abstractmethod
     def _fail(self, message: str, payload: bytes, events: list[EventT]) -> None:
         """Record an error that the producer reported. Reading goes on, and `finish` raises it."""
-        if self._error is None:
-            self._error = message
+
+    @abstractmethod
+    def _reported_error(self) -> str | None:
+        """The first error that `_fail` recorded."""
+
+    @abstractmethod
+    def _has_ended(self) -> bool:
+        """Whether the payloads so far make a whole stream."""
+
+    def _conclude(self, events: list[EventT], cut: Cut) -> bool:
+        """Append any last events, and say whether the stream is whole."""
+        return self._has_ended() and cut is Cut.NONE
+
+    @property
+    def whole(self) -> bool:
+        """Whether `finish` would succeed if the stream stopped after its last whole frame."""
+        return self._raised is None and self._reported_error() is None and self._has_ended()
 
     def push(self, chunk: Chunk) -> list[EventT]:
         """Take the next bytes of the stream, cut anywhere, and return the events they complete.
@@ -73,21 +101,11 @@ class PayloadReader(ABC, Generic[EventT]):
         """
         events: list[EventT] = []
         try:
-            if self._between_frames and type(chunk) is bytes:
-                # Most chunks are one plain frame, which needs neither framer nor parser.
+            # Most chunks of a live stream are one plain frame, which needs no framer.
+            if self._between_frames and type(chunk) is bytes and CR not in chunk:
                 frame = chunk.removesuffix(b"\n\n")
-                if frame != chunk and CR not in frame and len(frame) <= self._limit:
-                    lines = frame.partition(b"\n")[2] if chunk[0] == _I else frame
-                    payload = lines.removeprefix(self._lead)
-                    if payload == lines:
-                        payload = self._after_new_lead(lines)
-                    if payload and LF not in payload:
-                        read = self._read
-                        try:
-                            read(payload, events)
-                        except DECODING_ERRORS as error:
-                            self._refuse(frame, payload, error)
-                        return events
+                if len(chunk) > len(frame) <= self._limit and self._read_plain(frame, events):
+                    return events
             self._read_chunk(chunk, events)
         except MidstreamError as error:
             if not self._finished:
@@ -109,10 +127,10 @@ class PayloadReader(ABC, Generic[EventT]):
         self._finished, self._between_frames = True, False
         try:
             cut = self._read_last_frame(events)
-            complete = self._conclude(events, cut)
-            if self._error is not None:
-                raise StreamFailed(self._error)
-            if not complete:
+            is_complete = self._conclude(events, cut)
+            if (reported := self._reported_error()) is not None:
+                raise StreamFailed(reported)
+            if not is_complete:
                 raise StreamTruncated(self._describe_truncation(cut))
         except MidstreamError as error:
             self._stop(error, events)
@@ -125,93 +143,88 @@ class PayloadReader(ABC, Generic[EventT]):
         try:
             frames = self._framer.push(chunk)
         except MidstreamError as error:
-            self._read_frames(error.events, events)
+            for frame in error.events:
+                self._read_frame(frame, events)
             raise
-        if frames:
-            self._read_frames(frames, events)
-            self._between_frames = self._began and chunk[-2:] == b"\n\n"
-        else:
-            self._between_frames = False
-
-    def _read_frames(self, frames: list[bytes], events: list[EventT]) -> None:
         for frame in frames:
-            if not self._began:
-                self._keep_opening(frame)
-            lines = frame.partition(b"\n")[2] if frame[0] == _I else frame
-            payload = lines.removeprefix(self._lead)
-            if payload == lines:
-                payload = self._after_new_lead(lines)
-            fields = None
-            if not payload or LF in payload:
-                fields = parse_frame(frame)
-                payload = fields.data or b""
-            if payload:
-                read = self._read
-                try:
-                    read(payload, events)
-                except DECODING_ERRORS as error:
-                    self._refuse(frame, payload, error)
-            if fields is not None and self._error is None:
-                self._find_error(frame, fields, events)
+            self._read_frame(frame, events)
+        self._between_frames = bool(frames) and self._began and chunk[-2:] == b"\n\n"
 
-    def _after_new_lead(self, lines: bytes) -> bytes:
-        """What follows the lead of `lines`, which is then expected again; empty if it has none."""
-        if (match := _match_lead(lines)) is None:
-            return b""
-        self._lead = lead = match[0]
-        return lines.removeprefix(lead)
+    def _read_frame(self, frame: bytes, events: list[EventT]) -> None:
+        if not self._began:
+            self._keep_opening(frame)
+        if not self._read_plain(frame, events):
+            for mended in _mend_and_split(frame):
+                self._read_fields(mended, events)
 
-    def _find_error(self, frame: bytes, fields: Fields, events: list[EventT]) -> None:
-        """Report an error that the frame shows by something other than its data."""
-        if fields.error is not None:
-            report = fields.error
-        elif fields.event == b"error":
-            report = fields.data or b""
-        elif fields.data is None and is_error_body(frame):
-            report = frame
-        else:
-            return
-        self._fail(error_message(report), report, events)
+    def _read_plain(self, frame: bytes, events: list[EventT]) -> bool:
+        """Read a frame if it is plain, and say whether it was."""
+        head, _, payload = frame.partition(b"data: ")
+        if head != self._last_plain_head:
+            if not _PLAIN_HEAD.fullmatch(head):
+                return False
+            self._last_plain_head = head
+        if LF in payload:
+            payload, _, tail = payload.partition(b"\n")
+            if LF in tail or not tail.startswith(b"id: "):
+                return False
+        if not payload or len(payload) > LARGE_PAYLOAD_BYTES:
+            return False
+        try:
+            self._read(payload, events)
+        except DECODING_ERRORS as error:
+            self._refuse(parse_frame(frame).event, payload, error)
+        return True
 
-    def _refuse(self, frame: bytes, payload: bytes, error: Exception) -> None:
-        """Raise for a payload that `_read` could not take, unless it was never meant as one."""
-        name = parse_frame(frame).event
-        # A reported error may be plain text, and nothing that follows one must hide it.
-        if name == b"error" or self._error or name in _HEARTBEAT_NAMES or payload.isspace():
-            return
-        raise explain_refusal(payload, error) from None
-
-    def _read_last_frame(self, events: list[EventT]) -> bool:
-        """Read a frame that lacks its blank line if it is whole. Return whether it was cut."""
-        for frame in self._framer.finish():
-            if not self._is_whole_frame(frame):
-                self._keep_opening(frame)
-                return True
-            self._read_frames([frame], events)
-        return False
-
-    @staticmethod
-    def _is_whole_frame(frame: bytes) -> bool:
+    def _read_fields(self, frame: bytes, events: list[EventT]) -> None:
+        """Read any frame of standard SSE, and an error that it shows other than by its data."""
         fields = parse_frame(frame)
-        if fields.data and is_whole(fields.data):
-            return True
-        report = fields.data if fields.event == b"error" else fields.error
-        if report:
-            return is_whole(report) or not report.lstrip().startswith(b"{")
-        only_comments = all(line.strip()[:1] in (b"", b":") for line in frame.split(b"\n"))
-        return only_comments or is_error_body(frame)
+        if fields.data:
+            check_size(fields.data)
+            try:
+                self._read(fields.data, events)
+            except DECODING_ERRORS as error:
+                self._refuse(fields.event, fields.data, error)
+        if self._reported_error() is not None:
+            return
+        if fields.error is not None:
+            self._fail(error_message(fields.error), fields.error, events)
+        elif fields.event == b"error":
+            self._fail(error_message(fields.data or b""), fields.data or b"", events)
+        elif fields.data is None and is_error_body(frame):
+            self._fail(error_message(frame), frame, events)
+        elif fields.data is None and self._began and _BARE_PAYLOAD.match(frame):
+            raise InvalidPayload(f"a piece of the answer lacks its 'data:': {quote(frame)}")
+
+    def _refuse(self, name: bytes | None, payload: bytes, error: Exception) -> None:
+        """Raise for a payload that `_read` could not take, unless it was never meant as one."""
+        # A reported error may be plain text, and nothing that follows one must hide it.
+        is_error = name == b"error" or self._reported_error() is not None
+        if not (is_error or name in _HEARTBEAT_NAMES or payload.isspace()):
+            raise explain_refusal(payload, error) from None
+
+    def _read_last_frame(self, events: list[EventT]) -> Cut:
+        """Read a frame that lacks its blank line if it is whole."""
+        for rest in self._framer.finish():
+            if not self._began:
+                self._keep_opening(rest)
+            frames = _mend_and_split(rest)
+            for frame in frames[:-1]:
+                self._read_fields(frame, events)
+            if (cut := _find_cut(frames[-1])) is not Cut.NONE:
+                return cut
+            self._read_fields(frames[-1], events)
+        return Cut.NONE
 
     def _keep_opening(self, frame: bytes) -> None:
-        if len(self._opening) <= QUOTED_BYTES:
-            self._opening += frame[: QUOTED_BYTES + 1] + b"\n\n"
+        if len(self._opening) < EXPLAINED_BYTES:
+            self._opening += frame[:EXPLAINED_BYTES] + b"\n\n"
 
-    def _describe_truncation(self, cut: bool) -> str:
-        if self._began:
-            place = "inside an event" if cut else "between events"
-            return f"the stream stopped {place}, before its end was marked"
-        if self._opening.strip():
-            return f"the stream ended without an answer; it held {quote(self._opening)}"
-        return "the stream was empty"
+    def _describe_truncation(self, cut: Cut) -> str:
+        if not self._began:
+            return explain_body(bytes(self._opening).rstrip(b"\n"))
+        place = "between events" if cut is Cut.NONE else "inside an event"
+        return f"the stream stopped {place}, before its end was marked"
 
     def _stop(self, error: MidstreamError, events: list[EventT]) -> None:
         error.events = events
@@ -222,3 +235,62 @@ class PayloadReader(ABC, Generic[EventT]):
         if self._raised is None:
             return StreamEnded("push() was called after finish()")
         return type(self._raised)(*self._raised.args)
+
+
+class EndingCheck(Generic[EventT]):
+    """Follows a stream frame by frame, to say what `reader` makes of it.
+
+    `unreadable` says why the reader raised, if it did.
+    """
+
+    def __init__(self, reader: PayloadReader[EventT]) -> None:
+        self.unreadable: str | None = None
+        self._judge = reader
+
+    @property
+    def error(self) -> str | None:
+        """The error that the producer reported."""
+        return self._judge._reported_error()
+
+    @property
+    def whole(self) -> bool:
+        """Whether the reader's `finish` would succeed if the stream stopped here."""
+        return self.unreadable is None and self._judge.whole
+
+    def see(self, frame: bytes) -> None:
+        """Take the next frame, as `Framer` gives it. It never raises."""
+        if self.unreadable is None:
+            try:
+                self._judge._read_frame(frame, [])
+            except MidstreamError as error:
+                self.unreadable = str(error)
+
+
+def _mend_and_split(frame: bytes) -> list[bytes]:
+    if frame.count(b"\n") >= MAX_EVENT_LINES:
+        raise EventTooLarge(f"an event has more than the limit of {MAX_EVENT_LINES:,} lines")
+    return mend(frame).split(b"\n\n")
+
+
+def _find_cut(frame: bytes) -> Cut:
+    """Judge a last frame, which no blank line has closed, by what it holds."""
+    fields = parse_frame(frame)
+    if fields.data and is_whole(fields.data):
+        return Cut.NONE
+    report = fields.data if fields.event == b"error" else fields.error
+    if report and (is_whole(report) or not report.lstrip().startswith(b"{")):
+        return Cut.NONE
+    if (fields.data or report or b"").lstrip().startswith(b"{"):
+        return Cut.IN_PAYLOAD
+    if is_error_body(frame) or not any(map(_could_start_event, frame.split(b"\n"))):
+        return Cut.NONE
+    return Cut.IN_FRAME
+
+
+def _could_start_event(line: bytes) -> bool:
+    """Whether a line is more than a comment, or than noise such as curl's progress meter."""
+    line = line.strip()
+    if not line or line.startswith(b":"):
+        return False
+    is_field = line.startswith(_FIELD_NAMES) or any(name.startswith(line) for name in _FIELD_NAMES)
+    return is_field or line.startswith((b"{", b"["))

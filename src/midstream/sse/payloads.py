@@ -4,21 +4,27 @@ import codecs
 import json
 import re
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, TypeGuard
 
 import msgspec
 
-from midstream.errors import InvalidPayload, InvalidUtf8, MidstreamError
+from midstream.errors import EventTooLarge, InvalidPayload, InvalidUtf8, MidstreamError
 
 DONE: Final = b"[DONE]"
 DECODING_ERRORS: Final = (ValueError, RecursionError, msgspec.MsgspecError)
 QUOTED_BYTES: Final = 300
 # How much of a body `explain_body` has a use for.
 EXPLAINED_BYTES: Final = 16 * 1024
-# Each line of a frame becomes an object many times its size.
+# Each line of a frame, and each object or array in JSON, takes many times its size once parsed.
 MAX_EVENT_LINES: Final = 250_000
+MAX_CONTAINERS: Final = 500_000
+# A smaller payload cannot have that many.
+LARGE_PAYLOAD_BYTES: Final = 2 * MAX_CONTAINERS
+
+_MESSAGE_MEMBERS: Final = ("message", "error", "detail", "msg", "error_msg", "errors")
 
 _decode_json: Final = msgspec.json.Decoder().decode
+_UP_TO_CONTAINER: Final = re.compile(rb'(?:[^"{[]++|"(?:[^"\\]++|\\.)*+")*+[{[]', re.DOTALL)
 
 _STANDARD_LINE: Final = re.compile(rb"(?:data|event|id|retry|error):")
 _INDENTED_LINE: Final = re.compile(rb"\s*+(data|event|id|retry|error)[ \t]*+:", re.IGNORECASE)
@@ -86,6 +92,23 @@ def load_json(payload: bytes, decode: Callable[[bytes], Any] = _decode_json) -> 
         raise InvalidPayload(f"an event's data is not JSON ({error}): {quote(payload)}") from None
 
 
+def check_size(payload: bytes) -> None:
+    """Raise `EventTooLarge` for JSON with too many objects and arrays to be parsed."""
+    if len(payload) <= LARGE_PAYLOAD_BYTES:
+        return
+    if payload.count(b"{") + payload.count(b"[") <= MAX_CONTAINERS:
+        return
+    # Brackets inside strings do not count.
+    position = 0
+    for _ in range(MAX_CONTAINERS + 1):
+        if (match := _UP_TO_CONTAINER.match(payload, position)) is None:
+            return
+        position = match.end()
+    raise EventTooLarge(
+        f"an event has more than the limit of {MAX_CONTAINERS:,} objects and arrays"
+    )
+
+
 def explain_refusal(payload: bytes, error: Exception) -> MidstreamError:
     """The error to raise for a payload on which decoding raised `error`."""
     if isinstance(error, MidstreamError):
@@ -118,8 +141,20 @@ def find_message(value: Any) -> str | None:
             # Beside a `message`, a string under `error` is only a code or a status line.
             if isinstance(error, dict):
                 candidates.append(error.get("message"))
-            candidates += map(candidate.get, ("message", "error", "detail", "msg", "errors"))
+            if _has_failed(status := candidate.get("base_resp")):
+                candidates.append(status.get("status_msg"))
+            candidates += map(candidate.get, _MESSAGE_MEMBERS)
     return None
+
+
+def has_error(value: dict[str, Any]) -> bool:
+    """Whether an object reports an error, whatever else it holds."""
+    return bool(value.get("error") or value.get("error_msg")) or _has_failed(value.get("base_resp"))
+
+
+def _has_failed(status: Any) -> TypeGuard[dict[str, Any]]:
+    """Whether a `base_resp`, which MiniMax adds to every payload, is other than 0 for success."""
+    return isinstance(status, dict) and status.get("status_code") not in (None, 0, "0")
 
 
 def is_error(value: Any) -> bool:
@@ -127,7 +162,8 @@ def is_error(value: Any) -> bool:
     if isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, dict) and bool(
-        value.get("error")
+        has_error(value)
+        or value.get("success") is False
         or value.get("errors")
         or value.get("detail")
         or isinstance(value.get("message"), str)
@@ -141,6 +177,7 @@ def is_whole(payload: bytes) -> bool:
 
 def json_or_none(payload: bytes) -> Any:
     try:
+        check_size(payload)
         return load_json(payload)
     except MidstreamError:
         return None
@@ -171,30 +208,37 @@ def _mend_line(line: bytes) -> bytes:
 
 
 def _part_events(lines: list[bytes]) -> list[bytes]:
-    """The lines, with a blank one wherever more data follows data that is whole."""
+    """The lines, with a blank one wherever they go on to another event."""
     parted: list[bytes] = []
     data: list[bytes] = []
-    has_id = False
-    # Where the next event would begin: at its `event` line, or at an id if this one has its own.
-    boundary: int | None = None
+    # The names of the lines since the event began, and those since its last data line.
+    names: set[bytes] = set()
+    pending: list[bytes] = []
     for line in lines:
         name, _, value = line.partition(b":")
-        if name == b"data" and value.strip():
-            if data and (len(data) == 1 or boundary is not None) and _is_one_event(data):
-                parted.insert(len(parted) if boundary is None else boundary, b"")
-                data, has_id = [], has_id and boundary is not None
-            data.append(value)
-            boundary = None
-        elif data and (name == b"event" or line.isspace() or (name == b"id" and has_id)):
-            boundary = boundary or len(parted)
-        has_id = has_id or name == b"id"
-        parted.append(line)
-    return parted
+        if name != b"data" or not value.strip():
+            pending.append(line)
+            continue
+        is_whole_line = len(data) == 1 and (data[0] == b"null" or is_whole(data[0]))
+        boundary = _find_boundary(pending, names, is_whole_line) if data else None
+        if boundary is not None:
+            parted += [*pending[:boundary], b""]
+            data, names, pending = [], set(), pending[boundary:]
+        names.update([other.partition(b":")[0] for other in pending])
+        parted += [*pending, line]
+        data.append(value.strip())
+        pending = []
+    return parted + pending
 
 
-def _is_one_event(data: list[bytes]) -> bool:
-    """Whether data lines are whole. Several are only asked about where an event seems to end."""
-    return len(data) > 1 or data[0].strip() == b"null" or is_whole(data[0])
+def _find_boundary(between: list[bytes], names: set[bytes], is_after_whole: bool) -> int | None:
+    """Where, among the lines between two data lines, another event begins; `None` if none does."""
+    for position, line in enumerate(between):
+        name = line.partition(b":")[0]
+        is_repeated = name in (b"event", b"id") and name in names
+        if line.isspace() or is_repeated or (name == b"event" and is_after_whole):
+            return position
+    return len(between) if is_after_whole else None
 
 
 def explain_body(start: bytes) -> str:
@@ -209,7 +253,7 @@ def explain_body(start: bytes) -> str:
         return f"the body is not UTF-8 text; decompress or convert it first: {quote(start)}"
     for pattern, words in _OTHER_BODIES:
         if pattern.match(start):
-            return words
+            return f"{words}; it held {quote(start)}"
     return f"the stream ended without an answer; it held {quote(start)}"
 
 
