@@ -1,12 +1,20 @@
 """For routes of Starlette and FastAPI, one of which must be installed."""
 
-from starlette.responses import Response
+from collections.abc import AsyncIterable
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
 from midstream.asgi.delivery import deliver_body
 from midstream.asgi.messages import Receive, Scope, Send
-from midstream.hub import Reply
+from midstream.asgi.topics import follow_route, is_resume, key_of, start_route
+from midstream.formats import announced_format
+from midstream.hub import Reply, Topic
+from midstream.hub.interface import close_source
 
-__all__ = ["ReplyResponse"]
+__all__ = ["ReplyResponse", "follow_topic", "start_topic"]
 
 
 class ReplyResponse(Response):
@@ -29,3 +37,35 @@ class ReplyResponse(Response):
         await deliver_body(self._reply, scope, receive, send)
         if self.background is not None:
             await self.background()
+
+
+async def start_topic(
+    request: Request,
+    topic: Topic,
+    source: AsyncIterable[Any] | Response,
+    *,
+    location: str | None = None,
+    **options: Any,
+) -> Response:
+    """Start the topic's next stream and answer with it, or with 409 while another runs.
+
+    `options` are those of `Topic.start`, whose key is the request's `Idempotency-Key`. `source` may
+    also be the response that an agent framework makes; one that is no stream is returned as it is.
+    `location` is the URL of the route that calls `follow_topic`, if that is not this one's.
+    """
+    if isinstance(source, StreamingResponse):
+        announced = announced_format(source.headers)
+        options = {"encoded": True, "kind": announced and announced.kind, **options}
+        source = source.body_iterator
+    elif isinstance(source, Response):
+        return source
+    if is_resume(request.scope):
+        await close_source(source)
+        return ReplyResponse(await follow_route(topic, request.scope, location))
+    start = partial(topic.start, source, **{"idempotency_key": key_of(request.scope), **options})
+    return ReplyResponse(await start_route(topic, request.scope, start, location))
+
+
+async def follow_topic(request: Request, topic: Topic) -> Response:
+    """Answer a `GET` with the stream that it names or the current one, and a `DELETE` by a stop."""
+    return ReplyResponse(await follow_route(topic, request.scope))

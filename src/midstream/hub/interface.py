@@ -19,7 +19,7 @@ from midstream.hub._endings import (
 from midstream.hub._head import Meta, numbering, unknown
 from midstream.hub._hub import checks_endings, limits_of, session_of
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
-from midstream.hub._producing import Recorder, came_from_outside
+from midstream.hub._producing import Recorder, came_from_outside, close_source
 from midstream.hub._reply import (
     REFUSABLE,
     FrameSource,
@@ -60,6 +60,7 @@ __all__ = [
     "Stream",
     "came_from_outside",
     "checks_endings",
+    "close_source",
     "describe",
     "end_of",
     "error_json",
