@@ -3,7 +3,8 @@
 import sys
 
 from midstream.errors import InvalidPayload, NoData
-from midstream.sse._decoding import Event, decode
+from midstream.sse._decoding import decode
+from midstream.sse._records import Event
 from midstream.sse.encoding import to_utf8
 from midstream.sse.fields import frame_payload
 from midstream.sse.framing import Framer, normalise_newlines

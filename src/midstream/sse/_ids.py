@@ -1,18 +1,13 @@
 """Event ids of the form `<task_id>:<seq>`."""
 
-import reprlib
-
 from midstream.errors import InvalidEventId
-from midstream.sse.fields import MAX_DIGITS, NUMBER_LIMIT, parse_number
+from midstream.sse._writing import write_id
+from midstream.sse.fields import parse_number
 
 
 def event_id(task_id: str, seq: int) -> str:
     """The id `<task_id>:<seq>`. Raises `InvalidEventId` if `parse_event_id` could not undo it."""
-    if not task_id or not isinstance(task_id, str):
-        raise InvalidEventId(f"task_id must be a non-empty string, not {reprlib.repr(task_id)}")
-    if type(seq) is not int or not 0 <= seq < NUMBER_LIMIT:
-        raise InvalidEventId(f"seq must be a non-negative integer of at most {MAX_DIGITS} digits")
-    return task_id + f":{seq}"
+    return write_id(task_id, seq)
 
 
 def parse_event_id(id: str) -> tuple[str, int]:

@@ -1,12 +1,12 @@
-"""Write events so that no value can add a field or a frame."""
+"""Write events so that no value can add a field or a frame.
 
-from collections.abc import Mapping
+These are the public faces of `_writing`. They are never compiled, so that they keep their
+docstrings and annotations.
+"""
 
-import msgspec
-
-from midstream.errors import InvalidField, InvalidPayload, InvalidUtf8
-from midstream.sse._ids import event_id
-from midstream.sse.fields import MAX_DIGITS, NUMBER_LIMIT
+from midstream.errors import InvalidUtf8
+from midstream.sse._writing import field_bytes, write_event, write_id
+from midstream.sse._writing import json_text as json_text
 
 
 def encode(
@@ -23,52 +23,12 @@ def encode(
     milliseconds. Raises `InvalidField` for CR, LF or NUL in `event` or `id`, `InvalidUtf8` for text
     that is not UTF-8, and `InvalidPayload` for a value that cannot become JSON.
     """
-    if type(data) is not str:
-        data = _to_text(data)
-    if "\n" in data or "\r" in data:
-        data = data.replace("\r\n", "\n").replace("\r", "\n").replace("\n", "\ndata: ")
-    if event is not None and (
-        type(event) is not str or "\n" in event or "\r" in event or "\0" in event
-    ):
-        event = to_field("event", event)
-    if id is not None and (type(id) is not str or "\n" in id or "\r" in id or "\0" in id):
-        id = to_field("id", str(id) if type(id) is int else id)
-
-    data_name = "data: " if retry is None else _retry_line(retry) + "data: "
-    try:
-        if id is None:
-            if event is None:
-                return f"{data_name}{data}\n\n".encode()
-            return f"event: {event}\n{data_name}{data}\n\n".encode()
-        if event is None:
-            return f"id: {id}\n{data_name}{data}\n\n".encode()
-        return f"id: {id}\nevent: {event}\n{data_name}{data}\n\n".encode()
-    except UnicodeEncodeError:
-        to_field("event", event or "")
-        to_field("id", id or "")
-        raise InvalidUtf8("data has a lone surrogate, so it cannot become UTF-8") from None
+    return write_event(data, event, id, retry)
 
 
 def encode_event(task_id: str, event_name: str | None, seq: int, payload: object) -> bytes:
     """`encode` with the id `<task_id>:<seq>`. A string payload is taken as already encoded."""
-    if type(payload) is not str:
-        payload = _to_text(payload)
-    # What needs no repair and breaks no rule is written at once, which takes half the time.
-    if (
-        type(task_id) is str
-        and type(event_name) is str
-        and type(seq) is int
-        and task_id
-        and 0 <= seq < NUMBER_LIMIT
-        and not ("\n" in task_id or "\r" in task_id or "\0" in task_id)
-        and not ("\n" in event_name or "\r" in event_name or "\0" in event_name)
-        and not ("\n" in payload or "\r" in payload)
-    ):
-        try:
-            return f"id: {task_id}:{seq}\nevent: {event_name}\ndata: {payload}\n\n".encode()
-        except UnicodeEncodeError:
-            pass
-    return encode(payload, event=event_name, id=event_id(task_id, seq))
+    return write_event(payload, event_name, write_id(task_id, seq), None)
 
 
 def keep_alive(*, blank_line: bool = True) -> bytes:
@@ -81,7 +41,7 @@ def keep_alive(*, blank_line: bool = True) -> bytes:
 
 
 def encode_json(value: object) -> bytes:
-    """Compact JSON, without the characters at which `str.splitlines` would cut a string."""
+    """`json_text` as UTF-8."""
     return json_text(value).encode()
 
 
@@ -92,66 +52,6 @@ def to_utf8(text: str) -> bytes:
         raise InvalidUtf8(f"text has a lone surrogate at character {cause.start}") from None
 
 
-def _to_text(data: object) -> str:
-    if type(data) is not bytes:
-        if type(data) is dict or not isinstance(data, (str, bytes, bytearray, memoryview)):
-            return json_text(data)
-        if isinstance(data, str):
-            return _plain(data)
-        data = bytes(data)
-    try:
-        return data.decode()
-    except UnicodeDecodeError as cause:
-        raise InvalidUtf8(f"data is not valid UTF-8 at byte {cause.start}") from None
-
-
 def to_field(name: str, value: object) -> str:
     """`value` as plain text that is safe on one line. Raises `InvalidField`."""
-    if not isinstance(value, str):
-        raise InvalidField(f"{name} must be a string, not {type(value).__name__}")
-    text = _plain(value)
-    if "\n" in text or "\r" in text or "\0" in text:
-        raise InvalidField(f"{name} cannot hold CR, LF or NUL")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InvalidField(f"{name} cannot hold a lone surrogate") from None
-    return text
-
-
-def _plain(text: str) -> str:
-    """The characters of a subclass of `str`, which may format as something else: enums do."""
-    return str.__str__(text)
-
-
-def _retry_line(retry: object) -> str:
-    if type(retry) is not int or not 0 <= retry < NUMBER_LIMIT:
-        raise InvalidField(f"retry must be a non-negative integer of at most {MAX_DIGITS} digits")
-    return f"retry: {retry}\n"
-
-
-def json_text(value: object) -> str:
-    try:
-        json = _to_json(value).decode()
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as cause:
-        raise InvalidPayload(f"data cannot become JSON: {cause}") from cause
-    if json.isascii() or not ("\x85" in json or "\u2028" in json or "\u2029" in json):
-        return json
-    return json.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
-
-
-def _simplify(value: object) -> object:
-    """Stand in for a value that msgspec does not know."""
-    if dump_json := getattr(value, "model_dump_json", None):
-        return msgspec.Raw(dump_json(by_alias=True))
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, str):
-        return _plain(value)
-    for base in (int, float):
-        if isinstance(value, base):
-            return base(value)
-    raise TypeError(f"{type(value).__name__} has no JSON form")
-
-
-_to_json = msgspec.json.Encoder(enc_hook=_simplify).encode
+    return field_bytes(name, value).decode()

@@ -1,12 +1,16 @@
 """Cut a stream of bytes into frames: the groups of lines between blank lines.
 
-A frame is not empty, its lines are joined by LF, and it has no newline at either end. A run is any
-number of whole frames with the blank lines still between them, and perhaps newlines at its ends.
+A frame is not empty, its lines are joined by LF, and it has no newline at either end.
+
+Each chunk has its line endings turned into LF, and is cut after its last blank line. What comes
+before the cut, with what earlier chunks left over, is a run: any number of whole frames, each with
+its blank line. What comes after it is the tail, which waits for the next chunk and is not searched
+again, so time is linear however the stream was cut.
 """
 
 import re
-from codecs import BOM_UTF8
-from typing import Generic, NoReturn, TypeAlias, TypeVar
+import sys
+from typing import Any, Final, Generic, NoReturn, TypeAlias, TypeVar
 
 from midstream.errors import EventTooLarge, MidstreamError
 
@@ -14,17 +18,19 @@ Chunk: TypeAlias = bytes | bytearray | memoryview
 T = TypeVar("T")
 
 # Generous, because a generated image arrives as one event.
-MAX_EVENT_BYTES = 64 * 1024 * 1024
+MAX_EVENT_BYTES: Final = 64 * 1024 * 1024
 
 # Looking for an integer in bytes is several times faster than looking for one-byte bytes.
-LF = ord("\n")
-CR = ord("\r")
+LF: Final = 0x0A
+CR: Final = 0x0D
 
-# A shorter run is most likely a single frame, since live streams arrive a frame at a time.
-SHORT_RUN = 512
+# Ends any frame: the first newline may only complete a CRLF, and the second only end a line.
+FRAME_CLOSER: Final = b"\n\n\n"
+
+_BOM: Final = b"\xef\xbb\xbf"
 
 # Faster than `bytes.split`, as long as the pattern opens with two literal bytes.
-_split_at_blank_lines = re.compile(b"\n\n\n*").split
+_split_at_blank_lines: Final = re.compile(b"\n\n\n*").split
 
 
 def normalise_newlines(text: bytes) -> bytes:
@@ -37,28 +43,25 @@ def normalise_newlines(text: bytes) -> bytes:
 
 
 def split_run(run: bytes) -> list[bytes]:
-    run = run.strip(b"\n")
-    if len(run) < SHORT_RUN and run.rfind(b"\n\n") < 0:
-        return [run] if run else []
-    return _split_at_blank_lines(run) if run else []
+    frames = run.strip(b"\n")
+    if LF in frames and b"\n\n" in frames:
+        return _split_at_blank_lines(frames)
+    return [frames] if frames else []
 
 
 class BaseFramer(Generic[T]):
-    """Gathers chunks into runs, in linear time, and has a subclass convert each run to results."""
+    """Gathers chunks into runs, and has a subclass convert each run to results."""
 
-    __slots__ = ("_after_cr", "_failure", "_limit", "_opening", "_steady", "_tail")
-
-    def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
+    # The limit comes from users, and compiled code would refuse `1e6` or `math.inf` as an `int`.
+    def __init__(self, max_event_bytes: Any = MAX_EVENT_BYTES) -> None:
         if max_event_bytes < 1:
             raise ValueError(f"max_event_bytes must be at least 1, not {max_event_bytes}")
-        self._limit = max_event_bytes
+        self._limit = int(min(max_event_bytes, sys.maxsize))
         self._tail = bytearray()
         # The stream's first bytes, for as long as they could be the start of a BOM.
         self._opening: bytes | None = b""
         self._after_cr = False
         self._failure: tuple[type[MidstreamError], str] | None = None
-        # False while one of the three above bears on the next chunk.
-        self._steady = False
 
     @property
     def tail(self) -> bytes:
@@ -71,75 +74,58 @@ class BaseFramer(Generic[T]):
         An error carries what this call completed before the fault as its `events`, and every later
         call raises it again.
         """
-        run = self._gather(chunk)
-        return self._convert(run) if run else []
-
-    def finish(self) -> list[T]:
-        """Return what the stream left without a closing blank line. Raises as `push` does.
-
-        Call it only after a clean end: after a dropped connection, what is left is a fragment.
-        """
-        # The first newline may only complete a CRLF.
-        return self.push(b"\n\n\n")
-
-    def _convert(self, run: bytes) -> list[T]:
-        """The results in a run, which is not empty."""
-        raise NotImplementedError
-
-    def _gather(self, chunk: Chunk) -> bytes:
-        """The run that `chunk` completes. What follows it is kept as the tail."""
-        if type(chunk) is not bytes or not self._steady:
-            chunk = self._prepare(chunk)
-        if CR in chunk:
-            if chunk[-1] == CR:
-                self._after_cr, self._steady = True, False
-            chunk = normalise_newlines(chunk)
-
-        tail = self._tail
-        if LF not in chunk:
-            tail += chunk
-            if len(tail) > self._limit:
-                self._enforce_limit(b"")
-            return b""
-        if not tail:
-            run = chunk.removesuffix(b"\n\n")
-            if run != chunk and len(run) <= self._limit:
-                return run
-        elif chunk[0] == LF == tail[-1]:
-            # The blank line straddles the cut.
-            del tail[-1]
-            chunk = b"\n" + chunk
-
-        run, blank_line, rest = chunk.rpartition(b"\n\n")
-        if blank_line:
-            run = b"".join((tail, run))
-            tail.clear()
-        elif not tail:
-            rest = rest.removeprefix(b"\n")
-        tail += rest
-        if len(run) + len(tail) > self._limit:
-            self._enforce_limit(run)
-        return run
-
-    def _prepare(self, chunk: Chunk) -> bytes:
-        """Make `chunk` plain bytes, without a BOM or the second half of a CRLF."""
-        if self._failure:
+        if self._failure is not None:
             kind, message = self._failure
             raise kind(message)
-        if type(chunk) is not bytes:
-            chunk = _to_bytes(chunk)
+        text = chunk if type(chunk) is bytes else _to_bytes(chunk)
         if self._opening is not None:
-            chunk = self._opening + chunk
-            if len(chunk) < len(BOM_UTF8) and BOM_UTF8.startswith(chunk):
-                self._opening = chunk
-                return b""
-            self._opening = None
-            chunk = chunk.removeprefix(BOM_UTF8)
-        if self._after_cr and chunk:
-            self._after_cr = False
-            chunk = chunk.removeprefix(b"\n")
-        self._steady = not self._after_cr
-        return chunk
+            text = self._without_bom(self._opening + text)
+        if self._after_cr or CR in text:
+            text = self._without_cr(text)
+
+        # Live streams arrive a frame at a time, and then there is nothing to cut or join.
+        held = len(self._tail)
+        run = text if held == 0 and text.endswith(b"\n\n") else self._gather(text)
+        if held + len(text) > self._limit:
+            self._enforce_limit(run)
+        return self._convert(run) if len(run) > 0 else []
+
+    def finish(self) -> list[T]:
+        """Return what the stream left without a closing blank line. Raises as `push` does."""
+        return self.push(FRAME_CLOSER)
+
+    def _convert(self, run: bytes) -> list[T]:
+        raise NotImplementedError
+
+    def _without_bom(self, opening: bytes) -> bytes:
+        if len(opening) < len(_BOM) and _BOM.startswith(opening):
+            self._opening = opening
+            return b""
+        self._opening = None
+        return opening.removeprefix(_BOM)
+
+    def _without_cr(self, text: bytes) -> bytes:
+        """A CR ends its line at once, so an LF that follows it in the next chunk is dropped."""
+        if not text:
+            return text
+        completes_crlf = self._after_cr and text[0] == LF
+        self._after_cr = text[-1] == CR
+        return normalise_newlines(text[1:] if completes_crlf else text)
+
+    def _gather(self, text: bytes) -> bytes:
+        """The run that `text` completes, if any. What follows it is kept as the tail."""
+        tail = self._tail
+        cut = 0
+        if LF in text:
+            if (blank_line := text.rfind(b"\n\n")) >= 0:
+                cut = blank_line + 2
+            elif text[0] == LF and (not tail or tail[-1] == LF):
+                cut = 1
+        if cut == 0:
+            tail += text
+            return b""
+        self._tail = bytearray(text[cut:])
+        return b"".join((tail, text[:cut]))
 
     def _enforce_limit(self, run: bytes) -> None:
         frames = split_run(run)
@@ -149,11 +135,10 @@ class BaseFramer(Generic[T]):
                 error = EventTooLarge(f"an event is larger than the limit of {self._limit} bytes")
                 self._fail(error, b"\n\n".join(frames[:index]))
 
-    def _fail(self, error: MidstreamError, sound_run: bytes) -> NoReturn:
-        """Raise `error` with the results of the run before the fault, and stay failed."""
-        error.events = self._convert(sound_run) if sound_run else []
+    def _fail(self, error: MidstreamError, sound_frames: bytes) -> NoReturn:
+        """Raise `error` with the results of the frames before the fault, and stay failed."""
+        error.events = self._convert(sound_frames + b"\n\n")
         self._failure = type(error), str(error)
-        self._steady = False
         self._tail.clear()
         raise error from None
 
@@ -161,10 +146,8 @@ class BaseFramer(Generic[T]):
 class Framer(BaseFramer[bytes]):
     """Turns chunks into undecoded frames. A frame longer than the limit raises `EventTooLarge`."""
 
-    __slots__ = ()
-
     def _convert(self, run: bytes) -> list[bytes]:
-        return split_run(run) if LF in run else [run]
+        return split_run(run)
 
 
 def _to_bytes(chunk: Chunk) -> bytes:

@@ -1,0 +1,89 @@
+"""The work behind `Decoder` and `FrameDecoder`: runs of frames become events, or text."""
+
+from typing import Any, Final
+
+from midstream.errors import InvalidUtf8
+from midstream.sse._records import Event
+from midstream.sse.fields import parse_number, read_lines, split_field
+from midstream.sse.framing import LF, MAX_EVENT_BYTES, BaseFramer, T, split_run
+
+# Compiled code looks an imported class up at each use, but not a constant.
+_new_event: Final = Event
+
+
+class TextParser(BaseFramer[T]):
+    """A framer whose results are text, so that it must repair or refuse what is not UTF-8."""
+
+    # Copying or unpickling a compiled object calls this without arguments.
+    def __init__(self, repair: bool = False, max_event_bytes: Any = MAX_EVENT_BYTES) -> None:
+        super().__init__(max_event_bytes)
+        self._repair = repair
+
+    def _convert_invalid(self, run: bytes) -> list[T]:
+        try:
+            repaired = run.decode("utf-8", "replace" if self._repair else "strict")
+        except UnicodeDecodeError as cause:
+            sound_frames, _, start_of_frame = run[: cause.start].rpartition(b"\n\n")
+            offset = len(start_of_frame.lstrip(b"\n"))
+            error = InvalidUtf8(f"an event is not valid UTF-8 at its byte {offset}")
+            self._fail(error, sound_frames)
+        return self._convert(repaired.encode())
+
+
+class FrameParser(TextParser[str]):
+    def _convert(self, run: bytes) -> list[str]:
+        try:
+            return [frame.decode() for frame in split_run(run)]
+        except UnicodeDecodeError:
+            return self._convert_invalid(run)
+
+
+class EventParser(TextParser[Event]):
+    # Users may set it, and compiled code would refuse anything but a `str`.
+    last_event_id: Any = ""
+    retry: int | None = None
+
+    def _convert(self, run: bytes) -> list[Event]:
+        try:
+            # One data line is the commonest run by far.
+            if run.startswith(b"data: ") and LF not in (data := run[6:-2]):
+                return [_new_event(data.decode())]
+            return self._read_events(run)
+        except UnicodeDecodeError:
+            return self._convert_invalid(run)
+
+    def _read_events(self, run: bytes) -> list[Event]:
+        events = []
+        data: str | None = None
+        more_data: bytearray | None = None
+        event = id = None
+        retry = self.retry
+        for line in read_lines(run):
+            if line[0] == LF:
+                if data is not None:
+                    if more_data is not None:
+                        data += more_data.decode()
+                    events.append(_new_event(data, event, id))
+                # Only now is the whole frame known to be sound.
+                if id is not None:
+                    self.last_event_id = id
+                self.retry = retry
+                data = more_data = event = id = None
+                continue
+            name, value = split_field(line)
+            if name == b"data":
+                if data is None:
+                    data = value.decode()
+                elif more_data is None:
+                    more_data = bytearray(b"\n" + value)
+                else:
+                    more_data += b"\n" + value
+            elif name == b"event":
+                event = value.decode()
+            elif name == b"id" and 0 not in value:
+                id = value.decode()
+            elif name == b"retry" and (delay := parse_number(value.decode())) is not None:
+                retry = delay
+            else:
+                line.decode()  # Comments and unknown fields must be UTF-8 too.
+        return events
