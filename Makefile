@@ -4,20 +4,31 @@ BIN := $(VENV)/bin
 BENCH := .venv-bench
 NODE_BIN := tests/node/node_modules/.bin
 
-.PHONY: node lint-js run test soak bench lint format docs
+# Each environment has an editable install, which is never compiled. BUILD=compiled puts a compiled
+# copy ahead of it on the path, and makes that copy anew whenever a source file has changed.
+BUILD ?= $(if $(filter bench,$(MAKECMDGOALS)),compiled,interpreted)
+$(if $(filter compiled interpreted,$(BUILD)),,$(error BUILD must be compiled or interpreted))
+SOURCE := pyproject.toml hatch_build.py $(shell find src -type f ! -name '*.pyc')
+build_in = $(if $(filter compiled,$(BUILD)),$1/compiled/.built)
+path_in = $(if $(filter compiled,$(BUILD)),PYTHONPATH="$(abspath $1)/compiled")
+
+.PHONY: node lint-js run install test soak bench lint format docs
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
 		$(if $(PORT),--port "$$PORT") $(ARGS)
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+install: $(VENV)/.dev $(call build_in,$(VENV))
 
-soak: $(VENV)/.dev
-	$(BIN)/python -m soak $(ARGS)
+test: install
+	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
-bench: $(BENCH)/.peers $(BENCH)/litellm/.peers
-	$(BENCH)/bin/python -m benchmarks --json $(BENCH)/results.json $(ARGS)
+soak: install
+	$(call path_in,$(VENV)) $(BIN)/python -m soak $(ARGS)
+
+bench: $(BENCH)/.peers $(BENCH)/litellm/.peers $(call build_in,$(BENCH))
+	$(call path_in,$(BENCH)) $(BENCH)/bin/midstream --version | grep $(BUILD)
+	$(call path_in,$(BENCH)) $(BENCH)/bin/python -m benchmarks --json $(BENCH)/results.json $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,20 +52,31 @@ format: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/api_reference.py
 
-$(VENV)/.product: pyproject.toml
-	@echo "Installing midstream into $(VENV)"
-	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	@$(BIN)/python -m pip install --quiet --editable '.[all]'
+$(VENV)/.pip $(BENCH)/.pip:
+	@echo "Installing midstream into $(@D)"
+	@test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+# Installing falls back to plain Python without an error, so this looks for the library.
+%/compiled/.built: $(SOURCE) | %/.pip
+	rm -rf $(@D)
+	$*/bin/python -m pip install --quiet --no-deps --target $(@D) .
+	@test -f $(@D)/midstream__mypyc.* || { echo "Not compiled: 'pip wheel -v .' says why"; exit 1; }
+	touch $@
+
+# An editable install does not compile, and MIDSTREAM_COMPILE=0 saves it from fetching mypy.
+$(VENV)/.product: pyproject.toml | $(VENV)/.pip
+	@MIDSTREAM_COMPILE=0 $(BIN)/python -m pip install --quiet --editable '.[all]'
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --group dev
 	touch $@
 
-$(BENCH)/.peers: pyproject.toml benchmarks/requirements.txt
-	test -x $(BENCH)/bin/python || $(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/python -m pip install --quiet --editable '.[all]' -r benchmarks/requirements.txt
+$(BENCH)/.peers: pyproject.toml benchmarks/requirements.txt | $(BENCH)/.pip
+	MIDSTREAM_COMPILE=0 $(BENCH)/bin/python -m pip install --quiet --editable '.[all]' \
+		-r benchmarks/requirements.txt
 	touch $@
 
 $(BENCH)/litellm/.peers: benchmarks/requirements-litellm.txt

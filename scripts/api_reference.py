@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import inspect
 import re
 import textwrap
 from pathlib import Path
@@ -19,7 +18,10 @@ this page from the docstrings.
 
 
 def statements(module_name):
-    return ast.parse(inspect.getsource(importlib.import_module(module_name))).body
+    # A compiled module has its source beside it.
+    file = Path(importlib.import_module(module_name).__file__)
+    source = file.with_name(file.name.partition(".")[0] + ".py")
+    return ast.parse(source.read_text(encoding="utf-8")).body
 
 
 def definition(module_name, name):
@@ -76,7 +78,12 @@ def members(cls):
 
 def describe_class(cls, node):
     body = members(cls)
-    methods = {member.name: member for member in body if isinstance(member, FUNCTIONS)}
+    methods = {
+        member.name: member
+        for member in body
+        if isinstance(member, FUNCTIONS)
+        and f"{member.name}.setter" not in map(ast.unparse, member.decorator_list)
+    }
     fields = [
         ast.unparse(member) for member in body if isinstance(member, ast.AnnAssign | ast.Assign)
     ]

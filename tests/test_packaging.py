@@ -1,13 +1,16 @@
 """What users install does the main job outside the checkout."""
 
+import os
 import subprocess
 import sys
 import venv
 import zipfile
+from importlib.machinery import EXTENSION_SUFFIXES
 
 import pytest
 
 from midstream.llm import read
+from tests.sse.builds import COMPILED_MODULES
 from tests.support.environment import ROOT, program, unavailable
 from tests.support.models import TEXT, WORDS, chat_frames
 from tests.support.pieces import read_in_pieces
@@ -33,37 +36,64 @@ asyncio.run(main())
 """
 
 
-def run(*command, cwd=None, check=True):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+def environment(**variables):
+    """Without a path to the checkout's own copy, and with the quickest compile."""
+    ours = ("PYTHONPATH", "MIDSTREAM_COMPILE")
+    inherited = {name: value for name, value in os.environ.items() if name not in ours}
+    return inherited | {"MYPYC_OPT_LEVEL": "0"} | variables
+
+
+def run(*command, cwd=None, check=True, **variables):
+    env = environment(**variables)
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stderr
     return done
 
 
-def install(requirement, directory):
+def install(requirement, directory, **variables):
     """A new environment that holds `requirement`; returns its `bin`."""
     venv.create(directory / "env")
     python = directory / "env" / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", requirement)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--quiet", requirement, **variables)
     (directory / "answer.sse").write_bytes(b"".join(chat_frames(WORDS)))
     return python.parent
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", directory, ROOT)
+def build_wheel(directory, *options, **variables):
+    run(sys.executable, "-m", "build", *options, "--outdir", directory, ROOT, **variables)
     (wheel,) = directory.glob("*.whl")
     return wheel
 
 
-def test_the_wheel(wheel, tmp_path):
+def files_in(wheel):
     with zipfile.ZipFile(wheel) as archive:
-        shipped = {name for name in archive.namelist() if name.startswith("midstream/")}
-    sources = {
-        path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"
-    }
+        return {name for name in archive.namelist() if ".dist-info/" not in name}
+
+
+def source_files():
+    paths = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(ROOT / "src").as_posix() for path in paths}
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_the_wheel_is_plain_python(compiler, tmp_path):
+    wheel = build_wheel(tmp_path, "--wheel", CC=compiler)
     assert wheel.name.endswith("-py3-none-any.whl")
-    assert shipped == {path.relative_to(ROOT / "src").as_posix() for path in sources}
+    assert files_in(wheel) == source_files()
+
+
+@pytest.mark.timeout(300)
+def test_the_wheel_from_the_sdist_is_compiled(tmp_path):
+    program("cc")
+    wheel = build_wheel(tmp_path)
+    libraries = {
+        module.replace(".", "/") + EXTENSION_SUFFIXES[0]
+        for module in ["midstream__mypyc", *COMPILED_MODULES]
+    }
+    assert not wheel.name.endswith("-any.whl")
+    assert files_in(wheel) == source_files() | libraries
+    assert not libraries & source_files()
 
     bin = install(wheel, tmp_path)
     site_packages = next(tmp_path.glob("env/lib/*/site-packages"))
@@ -85,12 +115,13 @@ def test_an_install_from_git_serves_resumes_and_reads(tmp_path):
     program("git")
     if not (ROOT / ".git").exists():
         unavailable("this is not a git checkout")
-    bin = install(f"midstream[cli] @ git+{ROOT.as_uri()}", tmp_path)
+    bin = install(f"midstream[cli] @ git+{ROOT.as_uri()}", tmp_path, MIDSTREAM_COMPILE="0")
+    assert run(bin / "midstream", "--version").stdout.endswith(" (interpreted)\n")
     port = free_port()
     url = f"http://127.0.0.1:{port}/v1/chat/completions"
     serve = [bin / "midstream", "serve", "--replay", "answer.sse", "--store", "sqlite:///s.db"]
 
-    with running([*serve, "--port", port], port, cwd=tmp_path):
+    with running([*serve, "--port", port], port, cwd=tmp_path, env=environment()):
         events = read_in_pieces("POST", url, [100, 1000, 555])
         printed = run(bin / "midstream", "read", url, cwd=tmp_path).stdout
 
