@@ -16,12 +16,16 @@ from openai._streaming import SSEDecoder
 from benchmarks.harness import Contender, Options, Row, best_times, compare, geometric_mean
 from benchmarks.sse_inputs import OTHER_SHAPES, SHAPES, cut, frames, recordings
 from midstream import sse
+from midstream.sse.framing import Framer
 
 LAUNCHDARKLY = "launchdarkly-eventsource"
 
+# The goals are for the compiled build. This one is for shapes that few streams have.
+ODD_GOAL = 1.2
+
 
 def names_and_data(events) -> list[tuple[str, str]]:
-    events = (sse.decode_event(event) if isinstance(event, str) else event for event in events)
+    events = (sse.decode_event(each) if isinstance(each, str | bytes) else each for each in events)
     # The peers also yield comments, or events without data after a ping.
     return [
         (event.event or "message", event.data)
@@ -117,30 +121,31 @@ def usual_streams(options: Options) -> Iterator[Row]:
     for work, read in (("decode", DECODE), ("Decoder.push", partial(pushed, sse.Decoder))):
         rows = []
         for case, chunks in cases.items():
-            rows.append(race(options, work, case, chunks, 1.2, read))
+            rows.append(race(options, work, case, chunks, 2, read))
             yield rows[-1]
-        yield geometric_mean(rows, goal=2)
+        yield geometric_mean(rows, goal=3)
 
 
 def other_streams(options: Options) -> Iterator[Row]:
     count = options.size(5000)
     plain = frames(SHAPES["event"], count)
-    yield race(options, "decode", "7-byte chunks", cut(b"".join(plain[: count // 5]), 7), 1)
+    yield race(options, "decode", "7-byte chunks", cut(b"".join(plain[: count // 5]), 7), ODD_GOAL)
     for case, ping in (("ping frames", b": ping\n\n"), ("heartbeat lines", b": keep-alive\n")):
-        yield race(options, "decode", case, [c for frame in plain for c in (ping, frame)], 1)
+        yield race(options, "decode", case, [c for frame in plain for c in (ping, frame)], ODD_GOAL)
     large = b"data: " + b"iVBORw0K" * options.size(1_000_000) + b"\n\n"
     # The OpenAI SDK is left out: it takes quadratic time here.
     peers = {LAUNCHDARKLY: PEERS[LAUNCHDARKLY]}
-    yield race(options, "decode", "one 8 MB event", cut(large, 16384), 1, peers=peers)
+    yield race(options, "decode", "one 8 MB event", cut(large, 16384), ODD_GOAL, peers=peers)
 
     for case, template in OTHER_SHAPES.items():
-        yield race(options, "decode", case, frames(template, count), 1)
+        yield race(options, "decode", case, frames(template, count), ODD_GOAL)
 
     read_frames = partial(pushed, sse.FrameDecoder)
     read_async = partial(awaited, sse.adecode)
     for case, chunks in cuttings(plain).items():
-        yield race(options, "FrameDecoder", case, chunks, 1, read_frames)
-        yield race(options, "adecode", case, chunks, 1, read_async, ASYNC_PEERS)
+        yield race(options, "FrameDecoder", case, chunks, 2, read_frames)
+        yield race(options, "Framer.push", case, chunks, 2, partial(pushed, Framer))
+        yield race(options, "adecode", case, chunks, 2, read_async, ASYNC_PEERS)
 
 
 def real_streams(options: Options) -> Iterator[Row]:
@@ -152,7 +157,7 @@ def real_streams(options: Options) -> Iterator[Row]:
             for cutting, chunks in cuttings(stream_frames).items():
                 cases[f"{folder} recordings, {cutting}"] += chunks
         for case, chunks in cases.items():
-            yield race(options, "decode", case, chunks, 1)
+            yield race(options, "decode", case, chunks, 2)
 
 
 def growth(options: Options) -> Iterator[Row]:

@@ -19,14 +19,21 @@ def run(options: Options) -> Iterator[Row]:
 
         contender = Contender("midstream", ours, events)
         peer = Contender("fastapi", theirs, events)
-        return compare(options, work, case, contender, [peer], amount=len(ours()), goal=2)
+        return compare(options, work, case, contender, [peer], amount=len(ours()), goal=3)
 
     dicts = values(options.size(10_000))
     texts = [to_json(value) for value in dicts]
     ids = [f"{TASK}:{seq}" for seq in range(len(texts))]
     real = [event.data for stream in recordings("responses") for event in decode([stream])]
 
-    for case, payloads in (("text", texts), ("recorded text", real)):
+    cases = {
+        "text": texts,
+        "recorded text": real,
+        "one word": [value["choices"][0]["delta"]["content"] for value in dicts],
+        "text of several lines": [text.replace(",", ",\n") for text in texts],
+        "text of 20 kB": [text * 90 for text in texts[::20]],
+    }
+    for case, payloads in cases.items():
         if payloads:
             yield race(
                 "encode",

@@ -24,6 +24,9 @@ OTHER_SHAPES = {
     "id after event": "event: {name}\nid: {seq}\ndata: {data}\n\n",
     "id after data": "event: {name}\ndata: {data}\nid: {seq}\n\n",
     "no space after the colon": "id:{seq}\nevent:{name}\ndata:{data}\n\n",
+    "five comments an event": ": a comment\n" * 5 + "data: {data}\n\n",
+    "retry in each event": "retry: 3000\ndata: {data}\n\n",
+    "tiny events": "data: {seq}\n\n",
     "three data lines": "data: [\ndata: {data}\ndata: ]\n\n",
 }
 
