@@ -4,6 +4,7 @@ A script may lie in any folder. It imports those packages by name, and the brows
 `midstream-client`.
 """
 
+import gzip
 import json
 import os
 import subprocess
@@ -49,6 +50,13 @@ def bundle(script):
     node()
     command = [PACKAGES / ".bin/esbuild", script, *options]
     return _output(command, env=os.environ | {"NODE_PATH": str(PACKAGES)})
+
+
+def client_size(minify):
+    """The bytes of the browser client when gzipped."""
+    node()
+    command = [PACKAGES / ".bin/esbuild", CLIENT, "--bundle", "--minify", "--format=esm"]
+    return len(gzip.compress(_output(command).encode() if minify else CLIENT.read_bytes()))
 
 
 def _output(command, **options):

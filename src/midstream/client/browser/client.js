@@ -40,7 +40,7 @@ export const resumableFetch = (options = {}) => {
  * @param {import("./client.js").ResumableFetchOptions} options
  */
 async function call(fetch, input, init, options) {
-  const { resumeFor = 120, location } = options;
+  const { resumeFor = 120, maxEventBytes = 64 << 20, location } = options;
   const request = input instanceof Request ? input : undefined;
   const page = globalThis.document?.baseURI ?? globalThis.location?.href;
   const url = new URL(request?.url ?? `${input}`, page);
@@ -67,6 +67,8 @@ async function call(fetch, input, init, options) {
   let lastEvent = "";
   // What the current connection has brought since its last whole frame.
   let tail = "";
+  // Closes that connection.
+  let drop = ignore;
   let attempts = 0;
   // The next back-off, and when to give up. Both are 0 outside an outage.
   let ceiling = 0;
@@ -100,11 +102,11 @@ async function call(fetch, input, init, options) {
 
   /** Whether the answer may be a stream, and the body can be sent again. */
   async function mayStream() {
-    const { body } = init;
-    if (body instanceof ReadableStream || Symbol.asyncIterator in Object(body)) return false;
+    // `fetch` demands this option with a body that is a stream.
+    if (/** @type {any} */ (init).duplex) return false;
     if (headers.get("accept") !== "application/json" || url.href.includes("stream")) return true;
     // The SDKs say that they accept JSON alone, even when they ask for a stream.
-    return /"stream": ?true/.test(`${body ?? (await request?.clone().text())}`);
+    return /"stream": ?true/.test(`${init.body ?? (await request?.clone().text())}`);
   }
 
   /**
@@ -116,10 +118,8 @@ async function call(fetch, input, init, options) {
       const [response, error] = await send("GET", lookUpUrl(sentAt), stopped);
       if (!response || isGatewayError(response)) continue;
       if (isEventStream(response, 204)) return new Response(END, { headers: response.headers });
-      if (isEventStream(response)) {
-        if (response.headers.has("midstream-location")) return response;
-        return void response.body?.cancel();
-      }
+      if (isEventStream(response) && response.headers.get("midstream-location")) return response;
+      response.body?.cancel().catch(ignore);
       if (error?.type === "key_unused") return "key_unused";
       if (error?.type !== "key_pending") return;
       deadline = 0;
@@ -150,7 +150,8 @@ async function call(fetch, input, init, options) {
       if (response && isEventStream(response)) {
         let advanced = false;
         let ended = false;
-        for await (const [frames] of read(response, true)) {
+        for (let next = open(response, true), piece; (piece = await next());) {
+          const [frames, chunk, raw] = piece;
           let events = frames.filter(hasData);
           const last = frames.at(-1) ?? "";
           ended ||= !hasData(last) && END_LINE.test(last);
@@ -161,8 +162,9 @@ async function call(fetch, input, init, options) {
           lastEvent = events.at(-1) ?? "";
           lastId = idOf(events.findLast(idOf)) ?? lastId;
           // Google's SDK for JavaScript sees an error only in a chunk of its own.
-          for (const text of forGoogle ? events.map(dataLines) : [events.join("\n\n")]) {
-            yield encode(`${text}\n\n`);
+          for (const batch of forGoogle ? events.map((event) => [dataLines(event)]) : [events]) {
+            const text = [...batch, ""].join("\n\n");
+            yield text === raw ? chunk : encode(text);
           }
         }
         if (ended || END_LINE.test(tail)) break;
@@ -188,9 +190,6 @@ async function call(fetch, input, init, options) {
       if (!(await pause(reason, Number(response?.headers.get("retry-after")) || 0))) {
         throw failure(`no progress for ${resumeFor} s; ${reason}`, status);
       }
-      headers.delete("last-event-id");
-      // A header holds bytes, and a task's id any text.
-      if (lastId) headers.set("last-event-id", String.fromCharCode(...encode(lastId)));
       [response, error] = await send("GET", resumeUrl, stopped);
     }
     cancelUrl = undefined;
@@ -221,55 +220,61 @@ async function call(fetch, input, init, options) {
    */
   async function* judge(response) {
     const [see, isCut] = watchAnswer(response.headers.has("x-vercel-ai-ui-message-stream"));
-    for await (const [frames, chunk] of read(response, false)) {
+    for (let next = open(response, false), piece; (piece = await next());) {
+      const [frames, chunk] = piece;
       frames.forEach(see);
       yield chunk;
     }
-    if (isCut(tail)) throw named("StreamTruncated", "the stream was cut before its answer's end");
+    if (isCut(tail)) throw named("StreamTruncated", "the stream was cut before its end");
   }
 
   /**
-   * Each chunk of one connection, with the frames that it completes. A resumable connection simply
-   * ends when it breaks, misses three heartbeats, or may have been left on another network.
+   * Reads one connection. A resumable one simply ends when it breaks, misses three heartbeats, or
+   * may have been left behind on another network.
    * @param {Response} response
    * @param {boolean} resumable
-   * @returns {AsyncGenerator<[string[], Uint8Array]>}
    */
-  async function* read(response, resumable) {
+  function open(response, resumable) {
     const reader = /** @type {ReadableStream<Uint8Array>} */ (response.body).getReader();
-    const decoder = new TextDecoder();
-    const drop = () => {
+    const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+    const unlisten = listen(() => drop(), [resumable && globalThis, "online"]);
+    // What is dropped if it comes next: a BOM at first, and the LF of a CRLF.
+    let skipped = "\ufeff";
+    tail = "";
+    drop = () => {
       unlisten();
       reader.cancel().catch(ignore);
     };
-    const unlisten = listen(drop, [stopped, "abort"], [resumable && globalThis, "online"]);
-    tail = "";
-    try {
-      for (let previous = ""; ;) {
-        const watchdog = after(resumable ? 3 * heartbeat : LONGEST_WAIT, drop);
-        const chunk = await reader
-          .read()
-          .then(({ value }) => value, resumable ? ignore : undefined)
-          .finally(() => clearTimeout(watchdog));
-        if (!chunk) return;
 
-        // Only new text is searched, so that a long event costs no more than its length.
-        const raw = decoder.decode(chunk, { stream: true });
-        let text = (previous === "\r" ? raw.replace(/^\n/, "") : raw).replace(/\r\n?/g, "\n");
-        if (text[0] === "\n" && tail.endsWith("\n"))
-          [tail, text] = [tail.slice(0, -1), `\n${text}`];
-        previous = raw.at(-1) ?? previous;
-        const frames = text.split("\n\n");
-        frames[0] = tail + frames[0];
-        tail = frames.pop() ?? "";
-        yield [frames, chunk];
-        if (tail.length > (options.maxEventBytes ?? 64 << 20)) {
-          throw named("EventTooLarge", "an event is larger than maxEventBytes");
-        }
+    /** The next chunk, its text, and the frames that it completes. */
+    return async () => {
+      if (tail.length > maxEventBytes) throw named("EventTooLarge", "an event is too large");
+      const watchdog = resumable ? after(3 * heartbeat, drop) : undefined;
+      let chunk;
+      try {
+        chunk = (await reader.read()).value;
+      } catch (error) {
+        if (!resumable) throw error;
       }
-    } finally {
-      drop();
-    }
+      clearTimeout(watchdog);
+      stopped.throwIfAborted();
+      if (!chunk) return drop();
+
+      // Decoding is several times faster when no character can be left unfinished.
+      const raw = decoder.decode(chunk, { stream: !(chunk[chunk.length - 1] < 128) });
+      let text = raw[0] === skipped ? raw.slice(1) : raw;
+      if (raw) skipped = raw.endsWith("\r") ? "\n" : "";
+      if (text.includes("\r")) text = text.replace(/\r\n?/g, "\n");
+      // Only new text is searched, so that a long event costs no more than its length.
+      if (text[0] === "\n" && tail.endsWith("\n")) {
+        tail = tail.slice(0, -1);
+        text = `\n${text}`;
+      }
+      const frames = text.split("\n\n");
+      frames[0] = tail + frames[0];
+      tail = frames.pop() ?? "";
+      return /** @type {const} */ ([frames, chunk, raw]);
+    };
   }
 
   /**
@@ -303,6 +308,9 @@ async function call(fetch, input, init, options) {
     const unlisten = listen(abort, [until, "abort"]);
     // This header, or a cache mode that adds it, would make the server take us for an EventSource.
     headers.delete("cache-control");
+    headers.delete("last-event-id");
+    // A header holds bytes, and a task's id any text.
+    if (lastId && until) headers.set("last-event-id", String.fromCharCode(...encode(lastId)));
     const response = await fetch(target.href, {
       credentials: request?.credentials,
       ...init,
@@ -323,9 +331,9 @@ async function call(fetch, input, init, options) {
   /** Ends the call early, and cancels the stream if the call started it and it is not over. */
   async function stop() {
     stopper.abort(signal?.reason);
+    drop();
     if (!cancelUrl || options.cancelOnClose === false) return;
     if (END_LINE.test(tail) || isLast(lastEvent)) return;
-    headers.delete("last-event-id");
     for (let tries = 3; tries--;) {
       const [response] = await send("DELETE", cancelUrl);
       if (response && response.status < 500) return;
@@ -346,6 +354,7 @@ async function call(fetch, input, init, options) {
   /** @param {unknown} error */
   const fail = (error) => {
     unlisten();
+    drop();
     throw error;
   };
   const first = await ask().catch(fail);
@@ -369,7 +378,6 @@ async function call(fetch, input, init, options) {
   const source = {
     async pull(body) {
       const { value } = await chunks.next().catch(fail);
-      stopped.throwIfAborted();
       if (value) return body.enqueue(value);
       unlisten();
       body.close();
@@ -415,8 +423,9 @@ function watchAnswer(announced) {
 
   /** @param {string} frame */
   function see(frame) {
-    const event = (finished.size || count < MAX_STRANGERS) && payloadOf(frame);
-    const { type, choices, candidates } = event || {};
+    if (finished.size ? isPlainDelta(frame) : count > MAX_STRANGERS) return;
+    const event = payloadOf(frame);
+    const { type, choices, candidates } = event ?? {};
     if (event) count++;
     if (
       (type === "message_start" && event.message) ||
@@ -461,6 +470,10 @@ function isLast(frame) {
   const event = payloadOf(frame);
   return DONE.test(frame) || endsAnswer(frame, event) || event?.candidates?.[0]?.finishReason;
 }
+
+/** Whether a frame only adds to an answer's first choice, so that it need not be parsed. */
+const isPlainDelta = (frame = "") =>
+  frame.includes('"delta":') && !/finish_reason": ?"|index": ?[1-9]|error"/.test(frame);
 
 const isDropNotice = (frame = "") => !idOf(frame) && /reader_dropped/i.test(frame);
 
@@ -522,12 +535,13 @@ function listen(listener, ...events) {
  */
 const sleep = (seconds, signal) =>
   new Promise((resolve) => {
-    const wake = (/** @type {unknown} */ event) => {
+    /** @param {Event} [event] */
+    const wake = (event) => {
       clearTimeout(timer);
       unlisten();
       resolve(event);
     };
-    const timer = after(seconds, () => wake(false));
+    const timer = after(seconds, wake);
     const unlisten = listen(
       wake,
       [signal, "abort"],
@@ -543,6 +557,7 @@ const sleep = (seconds, signal) =>
 const after = (seconds, action) => setTimeout(action, 1000 * Math.min(seconds, LONGEST_WAIT));
 
 const named = (name = "", message = "") => Object.assign(Error(message), { name });
-const encode = (text = "") => new TextEncoder().encode(text);
+const encoder = new TextEncoder();
+const encode = (text = "") => encoder.encode(text);
 const now = () => performance.now() / 1000;
 const ignore = () => {};
