@@ -10,11 +10,8 @@ import os
 import secrets
 import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import json
 
@@ -24,15 +21,13 @@ from midstream.stores.limits import Limits
 from midstream.stores.sqlite import _file
 from midstream.stores.sqlite._segments import SegmentCache
 from midstream.stores.sqlite._space import Space
-from midstream.stores.sqlite._transaction import Snapshot, Transaction
+from midstream.stores.sqlite._transaction import Change, GroupCommit, Snapshot, Transaction
 from midstream.stores.sqlite._worker import ConnectionThread
 
 __all__ = ["factory"]
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-# A method of `Transaction`, which gives a result for each item.
-_Change = Callable[[Transaction, Sequence[Item]], list[T]]
 
 _SWEEP_SECONDS = 3.0
 _SWEEP_PAUSE = 0.003  # between two steps, for other processes to take the lock
@@ -59,20 +54,15 @@ def factory(url: str, limits: Limits) -> Callable[[], Store]:
 
 
 class SqliteStore:
-    """One event loop's connections. The methods that are not async run on their threads."""
-
     batch_window = 0.01
 
     def __init__(self, path: str, limits: Limits) -> None:
-        self._path = path
-        self._limits = limits
-        self._author = secrets.randbits(63)  # tells this store's commits from others'
+        author = secrets.randbits(63)  # tells this store's commits from others'
         self._space = Space(path, limits.max_store_bytes)
+        self._commits = GroupCommit(path, limits, self._space, author)
         self._segments = SegmentCache()
-        self._poller = _ChangePoller(self._author)
-        self._prepared = False
-        self._synced: bool | None = None  # whether the writing connection syncs its commits
-        self._writing = ConnectionThread(path, self._connect, self._space.checkpoint_if_due)
+        self._poller = _ChangePoller(author)
+        self._writing = ConnectionThread(path, self._commits.connect, self._space.checkpoint_if_due)
         self._reading = ConnectionThread(path, lambda: _file.open_for_reading(path), self._poll)
 
     async def open(self, on_change: Callable[[str], None]) -> None:
@@ -141,44 +131,8 @@ class SqliteStore:
     async def _query(self, query: Callable[[Snapshot], T]) -> T:
         return await self._reading.call(_run_queries, query)
 
-    async def _change(self, change: _Change[Item, T], items: Sequence[Item]) -> list[T]:
-        return await self._writing.call(self._commit, (change, items))
-
-    def _connect(self) -> sqlite3.Connection:
-        if not self._prepared:
-            _file.prepare(self._path)
-            self._prepared = True
-        self._synced = None
-        return _file.open_for_writing(self._path, self._space.log_bytes)
-
-    def _commit(
-        self, db: sqlite3.Connection, calls: list[tuple[_Change[Any, Any], Sequence[Any]]]
-    ) -> list[list[Any]]:
-        """Commit the calls together. Those of one kind also share their statements."""
-        merged: defaultdict[_Change[Any, Any], list[Any]] = defaultdict(list)
-        for change, items in calls:
-            merged[change].extend(items)
-        # Tallies mean nothing after a power cut, so they alone are not worth a sync.
-        synced = set(merged) != {Transaction.put_tallies}
-        if synced != self._synced:
-            db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
-            self._synced = synced
-        try:
-            while True:
-                with _file.transaction(db, "IMMEDIATE"):
-                    transaction = Transaction(db, self._limits, self._space, self._author)
-                    results = {
-                        change: iter(change(transaction, merged[change])) for change in merged
-                    }
-                    if transaction.commit():
-                        return [
-                            list(islice(results[change], len(items))) for change, items in calls
-                        ]
-        except sqlite3.Error as error:
-            if _file.is_failed_write(error):  # the next try can then reuse the log's room
-                with suppress(sqlite3.Error):
-                    self._space.checkpoint(db)
-            raise
+    async def _change(self, change: Change[Item, T], items: Sequence[Item]) -> list[T]:
+        return await self._writing.call(self._commits.serve, (change, items))
 
     def _poll(self, db: sqlite3.Connection) -> float:
         if changed := self._poller.poll_if_due(db):

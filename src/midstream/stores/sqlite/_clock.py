@@ -48,7 +48,7 @@ class StoreTime:
         self.wall_was_set: bool = abs(self.wall - wall - elapsed) > SECOND
         self._outdated = self.wall_was_set or elapsed > SECOND
 
-    def has_reached(self, moment: int) -> bool:
+    def has_reached(self, moment: float) -> bool:
         """Whether it is that late by now, as the transaction goes on."""
         return self.now + _uptime() - self._uptime >= moment
 

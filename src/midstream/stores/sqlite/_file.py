@@ -76,14 +76,16 @@ CREATE TABLE changes (  -- the last few seconds' commits, for other connections 
     stopped TEXT NOT NULL
 );
 """
-# A process that has the file open in format 1 goes on using it. So all that it reads keeps its
-# shape, and what it writes is complete: hence `details` beside `ending`, and a computed `state`.
+# A process that has the file open in format 1 goes on using it, and only stops sweeping. So all
+# that it reads keeps its shape, and what it writes is complete: hence `details` beside `ending`,
+# and a computed `state`.
 _FORMAT_2 = """
 ALTER TABLE streams ADD COLUMN topic TEXT NOT NULL DEFAULT '';
 ALTER TABLE streams ADD COLUMN details TEXT;
 ALTER TABLE streams ADD COLUMN state TEXT AS (
     coalesce(json_extract(ending, '$[0]'), iif(token = '', 'queued', 'running'))
 );
+DROP INDEX running_streams;
 CREATE INDEX streams_by_state ON streams (state, created_at, id);
 CREATE INDEX streams_by_topic ON streams (topic, state, created_at, id) WHERE topic != '';
 ALTER TABLE notes RENAME TO tallies;

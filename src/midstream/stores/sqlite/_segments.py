@@ -8,10 +8,11 @@ Both hold MessagePack, so the names of `Segment`'s fields are part of the file's
 """
 
 import sqlite3
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import accumulate
 from operator import attrgetter
 
 from msgspec import msgpack
@@ -51,10 +52,13 @@ def pack_journal(db: sqlite3.Connection, newest: Iterable[tuple[int, Segment]] =
         return
     packs = []
     for key, run in runs.items():
-        remaining = sum([len(segment.data) for segment in run])
-        for segments, size in _split(run):
-            remaining -= size
-            packs.append((key, segments[-1].end, remaining, msgpack.encode(segments)))
+        sizes = list(accumulate([len(segment.data) for segment in run], initial=0))
+        start = 0
+        while start < len(run):
+            stop = min(bisect_left(sizes, sizes[start] + _PACK_BYTES), len(run))
+            pack = msgpack.encode(run[start:stop])
+            packs.append((key, run[stop - 1].end, sizes[-1] - sizes[stop], pack))
+            start = stop
     db.execute("DELETE FROM journal")  # first, so that the packs take its pages
     sql = """
         INSERT INTO packs SELECT key, column2, size - column3, column4
@@ -128,12 +132,3 @@ def _load_journal(db: sqlite3.Connection, runs: _Runs, *, after: int) -> int:
         for key, segment in _decode_batch(batch):
             runs[key].append(segment)
     return newest
-
-
-def _split(run: list[Segment]) -> Iterator[tuple[list[Segment], int]]:
-    start = size = 0
-    for stop, segment in enumerate(run, 1):
-        size += len(segment.data)
-        if size >= _PACK_BYTES or stop == len(run):
-            yield run[start:stop], size
-            start, size = stop, 0

@@ -37,11 +37,12 @@ _CHANGES_KEPT = 3 * SECOND
 _QUIET_AFTER = SECOND
 _QUIET_LOG_BYTES = 32 * KIB
 
-_EXPIRED_STREAMS = """
+_NOT_ENDED = "streams INDEXED BY streams_by_state WHERE state IN ('queued', 'running')"
+_EXPIRED_STREAMS = f"""
     SELECT key FROM streams INDEXED BY ended_streams
     WHERE ended_at IS NOT NULL AND expires_at <= :now
     UNION ALL
-    SELECT key FROM streams INDEXED BY running_streams WHERE ended_at IS NULL AND expires_at <= :now
+    SELECT key FROM {_NOT_ENDED} AND expires_at <= :now
 """
 _EXPIRED_KEYS = "SELECT name FROM keys WHERE expires_at <= :now"
 # The last change stays, so that its number is not used again.
@@ -216,11 +217,10 @@ class Space:
         """
 
     def _trim_largest(self, db: sqlite3.Connection) -> bool:
-        sql = """
+        sql = f"""
             SELECT key, next, size,
                 (SELECT size FROM packs WHERE stream = key ORDER BY next LIMIT 1) AS oldest
-            FROM streams INDEXED BY running_streams
-            WHERE ended_at IS NULL AND oldest < size ORDER BY size - oldest DESC LIMIT 1
+            FROM {_NOT_ENDED} AND oldest < size ORDER BY size - oldest DESC LIMIT 1
         """
         for key, end, size, oldest in db.execute(sql).fetchall():
             _segments.trim(db, key, oldest + min(self.step, (size - oldest) // 2), end)

@@ -5,8 +5,13 @@ milliseconds each time. So statements are few and wide: each takes the rows of a
 share the transaction, and returns one JSON text.
 """
 
+import math
 import sqlite3
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeVar
 
 from msgspec import Struct, json, structs
 
@@ -23,9 +28,13 @@ from midstream.stores.contract import (
     Write,
 )
 from midstream.stores.limits import Limits
-from midstream.stores.sqlite import _segments, _space
+from midstream.stores.sqlite import _file, _segments, _space
 from midstream.stores.sqlite._clock import SECOND, StoreTime, span
 from midstream.stores.sqlite._file import as_json, execute_for, scalar
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+Change = Callable[["Transaction", Sequence[Item]], list[T]]  # one of a transaction's methods
 
 # The streams that a JSON list of ids names, and that have not expired at a time.
 _LISTED = """
@@ -176,26 +185,30 @@ class Transaction(Snapshot):
     """
 
     def __init__(
-        self, db: sqlite3.Connection, limits: Limits, space: _space.Space, author: int
+        self,
+        db: sqlite3.Connection,
+        limits: Limits,
+        space: _space.Space,
+        running: dict[str, _RunningRow],
     ) -> None:
         super().__init__(db)
         self._limits = limits
         self._space = space
-        self._author = author
+        self._running = running
         self._retention = span(limits.retention)
-        self._leases: list[int] = []  # when those that its writes relied on run out
+        self._valid_until = math.inf  # when the first lease that it relied on runs out
         self._written: list[str] = []
         self._stopped: list[str] = []
 
-    def commit(self) -> bool:
+    def commit(self, author: int) -> bool:
         """Commit, unless the process was paused for so long that it must check again."""
         if self._written or self._stopped:
             self._db.execute(
                 "INSERT INTO changes (author, at, written, stopped) VALUES (?, ?, ?, ?)",
-                (self._author, self._now, as_json(self._written), as_json(self._stopped)),
+                (author, self._now, as_json(self._written), as_json(self._stopped)),
             )
         self._time.save(self._db)
-        if self._leases and self._time.has_reached(min(self._leases)):
+        if self._time.has_reached(self._valid_until):
             return False
         self._db.commit()
         return True
@@ -216,6 +229,7 @@ class Transaction(Snapshot):
             elif record.state is State.QUEUED and not record.lapsed and token != NO_WRITER:
                 record = structs.replace(record, token=token)
                 taken.append((stream_id, token))
+                self._running.pop(stream_id, None)
                 self._written.append(stream_id)
             records[stream_id] = record
             results.append(record)
@@ -237,39 +251,33 @@ class Transaction(Snapshot):
 
     def write(self, writes: Sequence[Write]) -> list[tuple[str, Record | None] | None]:
         """`None` for a write that applies, and otherwise its stream's id and record."""
-        running = self._running([write.stream_id for write in writes])
-        refused: list[str | None] = []
-        renewed: dict[int, _RunningRow] = {}
+        self._load_running([write.stream_id for write in writes])
+        lease = self._lease(self._limits.lease)
+        refused: dict[int, str] = {}
+        renewed: dict[int, tuple[int, int, int]] = {}
         batch: _segments.Batch = []
-        size = 0
         metas: dict[int, str] = {}
         endings: list[tuple[int, str, str]] = []
-        for write in writes:
-            stream = running.get(write.stream_id)
-            if stream is None or not self._allows(stream, write):
-                refused.append(write.stream_id)
+        for index, write in enumerate(writes):
+            stream = self._running.get(write.stream_id)
+            if stream is None or not self._admit(stream, write):
+                refused[index] = write.stream_id
                 continue
-            refused.append(None)
-            renewed[stream.key] = stream
-            if write.forced:
-                stream.next = max(stream.next, write.seq)
-                self._stopped.append(write.stream_id)
-            else:
-                self._leases.append(stream.lease_until)
             if (segment := write.segment) is not None:
                 batch.append((stream.key, segment))
                 stream.next = segment.end
                 stream.size += len(segment.data)
-                size += len(segment.data)
             if write.meta is not None:
                 metas[stream.key] = write.meta
             if write.ending is not None:
                 fields = structs.astuple(write.ending)
                 endings.append((stream.key, as_json(fields[:3]), as_json(fields[3:])))
-                del running[write.stream_id]
+                del self._running[write.stream_id]
             if segment is not None or write.ending is not None or write.meta is not None:
                 self._written.append(write.stream_id)
-        self._append(list(renewed.values()), batch, size)
+            stream.lease_until = lease[0]
+            renewed[stream.key] = stream.key, stream.next, stream.size
+        self._append(batch, renewed, lease)
         set_meta = "UPDATE streams SET meta = column2 FROM ({rows}) WHERE key = column1"
         execute_for(self._db, set_meta, list(metas.items()))
         end = """
@@ -278,13 +286,17 @@ class Transaction(Snapshot):
             FROM ({rows}) WHERE key = column1
         """
         execute_for(self._db, end, endings, self._time.wall, self._now + self._retention)
-        stream_ids = [stream_id for stream_id in refused if stream_id is not None]
-        records = self._records(stream_ids) if stream_ids else {}
-        return [None if id_ is None else (id_, records.get(id_)) for id_ in refused]
+        results: list[tuple[str, Record | None] | None] = [None] * len(writes)
+        records = self._records(list(refused.values())) if refused else {}
+        for index, stream_id in refused.items():
+            results[index] = stream_id, records.get(stream_id)
+        return results
 
     def delete(self, stream_ids: Sequence[str]) -> list[None]:
         self._remove(stream_ids)
-        self._stopped += stream_ids
+        for stream_id in stream_ids:
+            self._running.pop(stream_id, None)
+            self._stopped.append(stream_id)
         return [None] * len(stream_ids)
 
     def bind(self, bindings: Sequence[Binding]) -> list[str | None]:
@@ -315,6 +327,7 @@ class Transaction(Snapshot):
         return [None] * len(tallies)
 
     def sweep(self, calls: Sequence[None]) -> list[bool]:
+        self._running.clear()  # or those whose writers are gone would stay
         return [self._space.sweep(self._db, self._now)] * len(calls)
 
     def _lease(self, seconds: float) -> tuple[int, int]:
@@ -322,38 +335,52 @@ class Transaction(Snapshot):
         lease_until = self._now + span(seconds)
         return lease_until, lease_until + self._retention
 
-    def _running(self, stream_ids: Sequence[str]) -> dict[str, _RunningRow]:
-        sql = f"""
-            SELECT json_group_object(
-                streams.id, json_array(streams.key, token, next, size, lease_until)
-            ) FROM {_LISTED} WHERE ended_at IS NULL
-        """
-        return _decode_running(scalar(self._db, sql, as_json(stream_ids), self._now))
+    def _load_running(self, stream_ids: Sequence[str]) -> None:
+        """Read the rows that are not known, or that have lapsed and so may have expired."""
+        unknown = []
+        for stream_id in stream_ids:
+            known = self._running.get(stream_id)
+            if known is None or known.lease_until <= self._now:
+                self._running.pop(stream_id, None)
+                unknown.append(stream_id)
+        if unknown:
+            sql = f"""
+                SELECT json_group_object(
+                    streams.id, json_array(streams.key, token, next, size, lease_until)
+                ) FROM {_LISTED} WHERE ended_at IS NULL
+            """
+            self._running |= _decode_running(scalar(self._db, sql, as_json(unknown), self._now))
 
-    def _allows(self, stream: _RunningRow, write: Write) -> bool:
-        return stream.token == write.token and (
-            write.forced or (stream.next == write.seq and stream.lease_until > self._now)
-        )
+    def _admit(self, stream: _RunningRow, write: Write) -> bool:
+        if stream.token != write.token:
+            return False
+        if write.forced:
+            stream.next = max(stream.next, write.seq)
+            self._stopped.append(write.stream_id)
+        elif stream.next != write.seq or stream.lease_until <= self._now:
+            return False
+        elif stream.lease_until < self._valid_until:
+            self._valid_until = stream.lease_until
+        return True
 
-    def _append(self, streams: list[_RunningRow], batch: _segments.Batch, size: int) -> None:
-        """Renew the streams' leases, and add their segments of `size` bytes in all."""
+    def _append(
+        self, batch: _segments.Batch, rows: dict[int, tuple[int, int, int]], lease: tuple[int, int]
+    ) -> None:
+        """Add segments, and give each stream in `rows` the lease and its new `next` and `size`."""
+        size = sum([len(segment.data) for _, segment in batch])
         if batch:
             self._space.claim(self._db, self._now, size, for_events=True)
         renew = """
             UPDATE streams SET lease_until = ?, expires_at = ?, next = column2, size = column3
             FROM ({rows}) WHERE key = column1
         """
-        rows = [(stream.key, stream.next, stream.size) for stream in streams]
-        execute_for(self._db, renew, rows, *self._lease(self._limits.lease))
-        if not batch:
-            return
-        _segments.append(self._db, batch, size, self._space.step)
-        limit = self._limits.max_stream_bytes
-        if oversized := [stream for stream in streams if stream.size > limit]:
-            grown = dict(batch)
-            for stream in oversized:
-                if stream.key in grown:
-                    _segments.trim(self._db, stream.key, stream.size - limit, stream.next)
+        execute_for(self._db, renew, list(rows.values()), *lease)
+        if batch:
+            _segments.append(self._db, batch, size, self._space.step)
+        for key, _ in batch:
+            _, end, stream_size = rows[key]
+            if stream_size > self._limits.max_stream_bytes:
+                _segments.trim(self._db, key, stream_size - self._limits.max_stream_bytes, end)
 
     def _remove(self, stream_ids: Sequence[str], expired_at: int | None = None) -> None:
         selection = """
@@ -361,3 +388,62 @@ class Transaction(Snapshot):
                 AND (:expired_at IS NULL OR expires_at <= :expired_at)
         """
         _space.remove(self._db, selection, ids=as_json(stream_ids), expired_at=expired_at)
+
+
+class GroupCommit:
+    """Commits all the calls that are waiting together, on one connection.
+
+    It remembers the rows of the streams that it writes, for as long as no other connection commits
+    and no commit fails.
+    """
+
+    def __init__(self, path: str, limits: Limits, space: _space.Space, author: int) -> None:
+        self._path = path
+        self._limits = limits
+        self._space = space
+        self._author = author
+        self._prepared = False
+
+    def connect(self) -> sqlite3.Connection:
+        if not self._prepared:
+            _file.prepare(self._path)
+            self._prepared = True
+        self._synced = True
+        self._running: dict[str, _RunningRow] = {}
+        self._data_version = None
+        return _file.open_for_writing(self._path, self._space.log_bytes)
+
+    def serve(
+        self, db: sqlite3.Connection, calls: list[tuple[Change[Any, Any], Sequence[Any]]]
+    ) -> list[list[Any]]:
+        merged: defaultdict[Change[Any, Any], list[Any]] = defaultdict(list)
+        for change, items in calls:
+            merged[change].extend(items)
+        # Tallies mean nothing after a power cut, so they alone are not worth a sync.
+        synced = set(merged) != {Transaction.put_tallies}
+        if synced != self._synced:
+            db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+            self._synced = synced
+        try:
+            while (results := self._try(db, merged)) is None:
+                pass
+        except sqlite3.Error as error:
+            if _file.is_failed_write(error):  # the next commit can then reuse the log's room
+                with suppress(sqlite3.Error):
+                    self._space.checkpoint(db)
+            raise
+        return [list(islice(results[change], len(items))) for change, items in calls]
+
+    def _try(
+        self, db: sqlite3.Connection, changes: dict[Change[Any, Any], list[Any]]
+    ) -> dict[Change[Any, Any], Iterator[Any]] | None:
+        with _file.transaction(db, "IMMEDIATE"):
+            data_version = scalar(db, "PRAGMA data_version")
+            running = self._running if data_version == self._data_version else {}
+            self._data_version = None
+            transaction = Transaction(db, self._limits, self._space, running)
+            results = {change: iter(change(transaction, changes[change])) for change in changes}
+            if not transaction.commit(self._author):
+                return None
+        self._running, self._data_version = running, data_version
+        return results
