@@ -6,28 +6,32 @@ import threading
 import time
 
 import pytest
+import uvloop
 
 from midstream.errors import StoreFull, StoreUnavailable
 from midstream.hub import Hub
-from midstream.hub._endings import COMPLETED, WRITER_LOST
-from midstream.stores.contract import Write
+from midstream.stores import sqlite
+from midstream.stores.contract import Binding, Creation, State, Write
 from midstream.stores.limits import KIB, MIB
-from midstream.stores.sqlite import _connections, _sweep, _worker
+from midstream.stores.sqlite import _space, _worker
 from midstream.stores.sqlite._file import scalar
 from midstream.stores.sqlite._transaction import Transaction
 from tests.stores.connections import (
+    COMPLETED,
+    FAILED,
     TOKEN,
     Connections,
     appending,
     blocks_writes,
     fill,
     forcing,
+    ids_of,
     locked,
     record_of,
     segment,
     segments_of,
 )
-from tests.support.waiting import eventually, wait_until
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -43,30 +47,58 @@ def disk_use(path):
 async def statements_of(worker):
     """A list that receives each statement that the worker's connection runs from now on."""
     statements = []
-    await worker.call_bare(lambda db: db.set_trace_callback(statements.append))
+    await worker.run(lambda db: db.set_trace_callback(statements.append))
     return statements
 
 
 async def test_calls_that_wait_together_share_a_commit(store, path):
     await fill(store, "s")
-    statements = await statements_of(store._writer)
+    statements = await statements_of(store._writing)
     with locked(path):
-        calls = [store.create(f"new{number}", TOKEN, "", False) for number in range(50)]
+        calls = [store.create(Creation(f"new{number}", TOKEN)) for number in range(50)]
+        calls += [store.bind([Binding(f"key{number}", None, "s", 60)]) for number in range(50)]
         calls += [store.put_tallies("me", {"s": "text"}), store.write([appending("s", segment(0))])]
         done = asyncio.gather(*calls)
         await asyncio.sleep(0)
     await done
     assert statements.count("COMMIT") <= 2
-    assert len(await store.newest(100)) == 51
+    assert sum("INTO streams" in sql or "INTO keys" in sql for sql in statements) <= 4
+    assert len(await ids_of(store)) == 51
+
+
+async def test_every_commit_is_synced_but_one_of_tallies_alone(store):
+    for call, synchronous in [
+        (store.create(Creation("s", TOKEN)), 2),
+        (store.put_tallies("me", {"s": "text"}), 1),
+        (store.write([appending("s", segment(0))]), 2),
+        (store.put_tallies("me", {"s": "text"}), 1),
+        (store.bind([Binding("name", None, "s", 60)]), 2),
+    ]:
+        await call
+        assert await store._writing.run(lambda db: scalar(db, "PRAGMA synchronous")) == synchronous
+    assert await store._writing.run(lambda db: scalar(db, "PRAGMA fullfsync")) == 1
+
+
+@pytest.mark.parametrize("here", [True, False])
+async def test_a_write_sees_what_happened_since_the_last(store, url, here):
+    async with Connections(url) as connections:
+        other = store if here else await connections.open()
+        for stream_id in ("ended", "replaced"):
+            await fill(store, stream_id, [segment(0)])
+        await other.write([forcing("ended", FAILED)])
+        await other.delete("replaced")
+        await fill(other, "replaced")
+        refused = await store.write([appending(id_, segment(1)) for id_ in ("ended", "replaced")])
+        assert (refused["ended"].ending, refused["replaced"].next) == (FAILED, 0)
 
 
 async def test_a_call_that_fails_spoils_no_other_in_its_commit(store, path):
     with locked(path):
-        calls = [store.create(id_, TOKEN, meta, False) for id_, meta in ["a.", "b\ud800", "c."]]
+        calls = [store.create(Creation(id_, TOKEN, meta)) for id_, meta in ["a.", "b\ud800", "c."]]
         done = asyncio.gather(*calls, return_exceptions=True)
         await asyncio.sleep(0)
     assert [isinstance(result, Exception) for result in await done] == [False, True, False]
-    assert await store.newest(5) == ["c", "a"]
+    assert await ids_of(store) == ["c", "a"]
 
 
 async def test_a_locked_store_is_read_but_not_written_until_it_is_free(store, path, url):
@@ -90,7 +122,7 @@ async def test_a_disk_that_stops_answering_does_not_hang_the_caller(store, monke
     answering = threading.Event()
     with monkeypatch.context() as patch:
         patch.setattr(_worker, "_CALL_WAIT", 0.1)
-        patch.setattr(Transaction, "put_notes", lambda *_: answering.wait(20))
+        patch.setattr(Transaction, "put_tallies", lambda *_: [answering.wait(20)])
         for call in (store.put_tallies("me", {}), store.write([appending("s", segment(0))])):
             with pytest.raises(StoreUnavailable, match="did not answer"):
                 await call
@@ -114,7 +146,7 @@ async def test_a_pause_between_the_lease_check_and_the_commit_adds_nothing(url, 
 
     def write_then_pause(transaction, writes):
         refusals.append(write(transaction, writes))
-        time.sleep(0 if refusals[-1] else 1)
+        time.sleep(0 if any(refusals[-1]) else 1)
         return refusals[-1]
 
     async with Connections(url, lease=1) as connections:
@@ -122,18 +154,18 @@ async def test_a_pause_between_the_lease_check_and_the_commit_adds_nothing(url, 
         await fill(store, "s")
         monkeypatch.setattr(Transaction, "write", write_then_pause)
         assert (await store.write([appending("s", segment(0))]))["s"].lapsed
-        assert refusals[0] == {}
+        assert refusals[0] == [None]
         assert await segments_of(store, "s") == []
 
 
 async def test_no_room_in_the_database_is_a_full_store(store):
     await fill(store, "s")
     large = appending("s", segment(0, size=2 * MIB))
-    await store._writer.call_bare(lambda db: db.execute("PRAGMA max_page_count = 100").fetchall())
+    await store._writing.run(lambda db: db.execute("PRAGMA max_page_count = 100").fetchall())
     with pytest.raises(StoreFull, match="is full"):
         await store.write([large])
     assert (await record_of(store, "s")).next == 0
-    await store._writer.call_bare(lambda db: db.execute("PRAGMA max_page_count = 9999").fetchall())
+    await store._writing.run(lambda db: db.execute("PRAGMA max_page_count = 9999").fetchall())
     assert await store.write([large]) == {}
 
 
@@ -156,7 +188,7 @@ async def test_a_store_that_fills_its_disk_can_still_empty_it(url, path, monkeyp
         with pytest.raises(StoreFull):
             await append_until_full(store)
         assert total / 2 < disk_use(path) < total
-        assert await store.write([forcing("s", WRITER_LOST)]) == {}
+        assert await store.write([forcing("s", FAILED)]) == {}
         await eventually(lambda: has_room(store))
         await fill(store, "next", [segment(0, size=MIB)])
 
@@ -183,8 +215,7 @@ async def test_a_trimmed_stream_does_not_grow_the_file(url, path):
     assert disk_use(path) < 4 * MIB
 
 
-async def test_a_large_stream_is_removed_in_steps_between_appends(store, path, monkeypatch):
-    monkeypatch.setattr(_sweep, "_STEP_TIME", 0)
+async def test_a_large_stream_is_removed_in_steps_between_appends(store):
     await fill(store, "large", [segment(seq, size=MIB) for seq in range(24)])
     await fill(store, "live")
     await store.delete("large")
@@ -192,13 +223,13 @@ async def test_a_large_stream_is_removed_in_steps_between_appends(store, path, m
     def packs(db):
         return db.execute("SELECT count(*) FROM packs WHERE stream = 1").fetchall()[0][0]
 
-    counts = [await store._reader.call_bare(packs)]
+    counts = [await store._reading.run(packs)]
     while counts[-1]:
-        await store._writer.call(_sweep.expire)
+        await store._change(Transaction.sweep, [None])
         assert await store.write([appending("live", segment(len(counts) - 1))]) == {}
-        counts.append(await store._reader.call_bare(packs))
-    assert counts == list(range(24, -1, -2))
-    assert len(await segments_of(store, "live")) == 12
+        counts.append(await store._reading.run(packs))
+    assert counts == list(range(24, -1, -1))
+    assert len(await segments_of(store, "live")) == 24
 
 
 async def test_the_log_stays_short_and_no_commit_can_overlap_a_checkpoint(store, url, path):
@@ -208,21 +239,21 @@ async def test_the_log_stays_short_and_no_commit_can_overlap_a_checkpoint(store,
         if "wal_checkpoint" in statement:
             lock_was_held.append(blocks_writes(url))
 
-    await store._writer.call_bare(lambda db: db.set_trace_callback(on_statement))
-    assert await store._writer.call_bare(lambda db: scalar(db, "PRAGMA wal_autocheckpoint")) == 0
+    await store._writing.run(lambda db: db.set_trace_callback(on_statement))
+    assert await store._writing.run(lambda db: scalar(db, "PRAGMA wal_autocheckpoint")) == 0
     await fill(store, "s", [segment(seq, size=MIB) for seq in range(20)])
     assert path.with_name("streams.db-wal").stat().st_size < 6 * MIB
     assert set(lock_was_held) == {True}
 
 
 async def test_an_idle_store_is_not_written_and_seldom_polled(store, monkeypatch):
-    monkeypatch.setattr(_sweep, "_CHANGES_KEPT", 0)
+    monkeypatch.setattr(_space, "_CHANGES_KEPT", 0)
     await fill(store, "s", [segment(0)])
     await store.sweep()
-    writes, reads = await statements_of(store._writer), await statements_of(store._reader)
+    writes, reads = await statements_of(store._writing), await statements_of(store._reading)
     started = time.monotonic()
     await asyncio.sleep(0.3)
-    assert len(reads) <= 1 + (time.monotonic() - started) / _connections._POLL_IDLE
+    assert len(reads) <= 1 + (time.monotonic() - started) / sqlite._POLL_IDLE
     await store.sweep()
     assert not [statement for statement in writes if "BEGIN" in statement]
 
@@ -240,16 +271,51 @@ async def test_a_stores_own_commits_and_others_renewals_give_no_hints(url):
         assert connections.hints[store] == ["own", "renewed", "last", "last"]
 
 
+async def test_a_search_reads_little_of_a_large_store(store):
+    await asyncio.gather(*(fill(store, f"ms_{n:04}", topic=f"t{n % 1000}") for n in range(3000)))
+    await store.write([forcing("ms_0007", FAILED)])
+    deep = (await record_of(store, "ms_0020")).created_at, "ms_0020"
+    steps = []
+    await store._reading.run(lambda db: db.set_progress_handler(lambda: steps.append(1), 100))
+    for filters, newest in [
+        ({}, "ms_2999"),
+        ({"before": deep}, "ms_0019"),
+        ({"state": State.FAILED}, "ms_0007"),
+        ({"topic": "t5"}, "ms_2005"),
+        ({"id_prefix": "ms_001"}, "ms_0019"),
+    ]:
+        steps.clear()
+        assert (await ids_of(store, 5, **filters))[0] == newest
+        assert len(steps) * 100 < 3000, filters  # fewer of SQLite's instructions than streams
+    assert await ids_of(store, 2, id_prefix="ms_", before=deep) == ["ms_0019", "ms_0018"]
+
+
+async def test_a_store_far_over_a_lowered_limit_shrinks_as_it_is_written(store, url):
+    for number in range(40):
+        await fill(store, f"old{number}", [segment(0, size=100 * KIB)], COMPLETED)
+    async with Connections(url, max_store_bytes=MIB) as connections:
+        limited = await connections.open()
+        await limited.sweep()
+        assert len(await ids_of(store)) == 40
+        await fill(limited, "new", [segment(seq) for seq in range(40)])
+        assert 3 < len(await ids_of(store)) <= 10
+        assert len(await segments_of(store, "new")) == 40
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
 @pytest.mark.parametrize("closed", [True, False])
-def test_the_threads_end_with_the_store_or_with_its_loop(url, closed):
+def test_threads_and_descriptors_end_with_the_store_or_with_its_loop(url, path, closed, new_loop):
     before = set(threading.enumerate())
-    loop = asyncio.new_event_loop()
+    loop = new_loop()
     store = loop.run_until_complete(Connections(url).open())
     threads = set(threading.enumerate()) - before
     assert [thread.daemon for thread in threads] == [True, True]
+    loop.run_until_complete(fill(store, "s"))
     if closed:
         loop.run_until_complete(store.close())
+        assert not any(thread.is_alive() for thread in threads)
         with pytest.raises(StoreUnavailable, match="closed"):
-            loop.run_until_complete(store.newest(1))
+            loop.run_until_complete(ids_of(store))
     loop.close()
-    wait_until(lambda: not any(thread.is_alive() for thread in threads))
+    assert not any(thread.is_alive() for thread in threads)
+    assert list(path.parent.iterdir()) == [path]  # the last connection to close removes the log

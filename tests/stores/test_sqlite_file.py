@@ -138,19 +138,19 @@ async def test_format_1_opens_whole(path):
             await hub.delete("new")
 
 
-async def test_a_new_file_has_the_tables_of_its_format_number(path, tmp_path):
+async def test_a_new_file_has_the_tables_of_an_upgraded_one(path, tmp_path):
     def layout(file):
         with closing(sqlite3.connect(file)) as db:
             pragmas = "application_id", "user_version", "auto_vacuum", "journal_mode"
             columns = """
                 SELECT m.name, c.* FROM sqlite_master AS m LEFT JOIN pragma_table_info(m.name) AS c
-                ORDER BY 1, 2
+                WHERE tbl_name != 'notes' ORDER BY 1, 2
             """
             queries = [columns, *(f"PRAGMA {pragma}" for pragma in pragmas)]
             return [db.execute(query).fetchall() for query in queries]
 
     execute(tmp_path / "first.db", FORMAT_1)
-    async with hub_at(path):
+    async with hub_at(path), hub_at(tmp_path / "first.db"):
         pass
     assert layout(path) == layout(tmp_path / "first.db")
 
@@ -170,9 +170,21 @@ async def test_a_new_stores_files_are_private(path, found):
         assert _file.scalar(db, "PRAGMA auto_vacuum") == 2
 
 
-def test_commits_are_synced(path):
-    with closing(_file.open_for_writing(_file.prepare(str(path)))) as db:
-        assert _file.scalar(db, "PRAGMA synchronous") == 2  # FULL
+async def test_a_process_checks_every_page_of_a_file_only_once(path, monkeypatch):
+    await make_store(path)
+    statements = []
+    connect = sqlite3.connect
+
+    def connect_and_trace(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_trace_callback(statements.append)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_trace)
+    for number in range(3):
+        async with hub_at(path) as hub:
+            await write(hub, f"s{number}", ["x"])
+    assert statements.count("PRAGMA quick_check(1)") == 1
 
 
 @pytest.mark.parametrize("name", ["plain.db", "a b#é%20.db", "file:x.db", "sub/../up.db"])
@@ -250,8 +262,8 @@ async def test_the_journal_of_a_program_that_crashed_is_not_touched(tmp_path, jo
 
 async def test_a_newer_format_is_refused(path):
     await make_store(path)
-    execute(path, "PRAGMA user_version = 2")
-    await assert_refused(path, "format 2.*newer.*upgrade")
+    execute(path, "PRAGMA user_version = 3")
+    await assert_refused(path, "format 3.*newer.*upgrade")
 
 
 @pytest.mark.parametrize(
@@ -274,7 +286,7 @@ async def test_a_corrupt_store_is_refused(path, damage):
 
 async def test_a_store_that_lacks_a_table_is_refused(path):
     await make_store(path)
-    execute(path, "DROP TABLE notes")
+    execute(path, "DROP TABLE tallies")
     await assert_refused(path, "corrupt")
 
 
