@@ -15,6 +15,7 @@ from midstream.cli._main import cli
 from midstream.cli._serve import serve
 from midstream.hub import Hub
 from tests.server.scripted import Asking, refusing_port
+from tests.server.streams import error_of
 from tests.support.environment import ROOT
 from tests.support.serve import COMMAND, Serve, environment
 
@@ -23,7 +24,7 @@ from tests.support.serve import COMMAND, Serve, environment
 def refusal(tmp_path):
     def run(*arguments):
         result = subprocess.run(
-            [*COMMAND, "--port", "0", *map(str, arguments)],
+            [*COMMAND, "serve", "--port", "0", *map(str, arguments)],
             env=environment(tmp_path),
             capture_output=True,
             text=True,
@@ -98,7 +99,7 @@ def test_the_defaults_are_those_of_the_hub_and_the_middleware():
     options = serve.make_context("serve", []).params
     library = {**inspect.signature(Hub).parameters, **inspect.signature(Resumable).parameters}
     names = options.keys() & library.keys()
-    assert len(names) == 9
+    assert len(names) == 11
     assert {name: options[name] for name in names} == {
         name: library[name].default for name in names
     }
@@ -108,6 +109,24 @@ def test_the_manual_names_every_option():
     manual = (ROOT / "docs/serve.md").read_text(encoding="utf-8")
     flags = [(option.secondary_opts or option.opts)[0] for option in serve.params]
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+def test_the_console_command_shows_a_store_and_serves_nothing_else(relay, upstream):
+    asking = Asking(relay)
+    upstream.call().stream(b"data: 1\n\n").end()
+    asking.body()
+    with Serve("--store", relay.store, command="console") as console:
+        listing = Asking(console, f"/_midstream/api/streams?token={console.token}")
+        assert asking.stream_id.encode() in listing.body()
+        assert Asking(console, "/_midstream/api/streams").response.status == 401
+        assert error_of(Asking(console, asking.location)) == (404, "not_found")
+
+
+def test_any_page_gets_the_browser_client_without_a_token(relay):
+    asking = Asking(relay, "/_midstream/client.js", "Origin: https://app.test")
+    assert asking.body() == (ROOT / "src/midstream/client/browser/client.js").read_bytes()
+    assert asking.response.getheader("access-control-allow-origin") == "*"
+    assert asking.response.getheader("content-type").startswith("text/javascript")
 
 
 def test_the_default_store_is_private(relay):

@@ -45,7 +45,7 @@ def test_a_compressed_stream_arrives_event_by_event(relay, upstream, encoding, b
     for payload in payloads:
         packed = deflater.compress(f"data: {payload}\n\n".encode())
         call.send(packed + deflater.flush(zlib.Z_SYNC_FLUSH))
-        asking.until(f"{payload[-3:]}\n\n".encode())
+        asking.until(f"{payload[-3:]}\nid: ".encode())
     call.send(deflater.flush()).end()
     assert outcome(asking.body()) == (payloads, None)
     assert asking.response.getheader("content-encoding") is None
@@ -74,7 +74,7 @@ def test_pings_never_become_frames_without_data(relay, upstream):
     pings = b": ping\n\nevent: ping\n\nretry: 5\n\nid: 7\n\n"
     upstream.call().stream(pings, b"data: 1\n\n", pings, b"data: 2\n\n", pings).end()
     *frames, rest = asking.body().split(b"\n\n")
-    assert [frame.rpartition(b"\n")[2] for frame in frames] == [b"data: 1", b"data: 2"]
+    assert [frame.split(b"\n")[-2] for frame in frames] == [b"data: 1", b"data: 2"]
     assert rest.endswith(b": end\n")
 
 

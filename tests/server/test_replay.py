@@ -10,7 +10,7 @@ import pytest
 
 from midstream.llm import read
 from midstream.server._replay import SAMPLE, load_recording
-from midstream.server._settings import CannotServe
+from midstream.server.settings import CannotServe
 from midstream.sse import Decoder, decode
 from tests.server.scripted import Asking
 from tests.server.streams import data, outcome
@@ -74,8 +74,8 @@ def test_an_untidy_recording_is_served_clean_at_its_rate(tmp_path):
         body = asking.body().decode().replace(asking.stream_id, "s")
         assert 0.39 < time.monotonic() - began_at < 15  # pings would take 20 s
     assert body == (
-        "id: s:0\nretry: 9\nevent: a\ndata: é\ndata: 2\n\n"
-        "id: s:1\ndata: 3\n\nid: s:2\ndata: 4\n\n: end\n"
+        "retry: 9\nevent: a\ndata: é\ndata: 2\nid: s:0\n\n"
+        "data: 3\nid: s:1\n\ndata: 4\nid: s:2\n\n: end\n"
     )
 
 

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import wait_until
 
-COMMAND = [sys.executable, "-m", "midstream", "serve"]
+COMMAND = [sys.executable, "-m", "midstream"]
 
 
 def environment(state_home, **variables):
@@ -35,7 +35,8 @@ class Serve:
     it, and `start` brings it back on the same port and store. `env` adds variables.
     """
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, command="serve"):
+        self.command = command
         self.arguments = [str(argument) for argument in arguments]
         self.env = env or {}
         self.port = 0
@@ -58,7 +59,7 @@ class Serve:
     def start(self):
         with (self.directory / "out").open("wb") as out, (self.directory / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "--port", str(self.port), *self.arguments],
+                [*COMMAND, self.command, "--port", str(self.port), *self.arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=log,

@@ -1,9 +1,23 @@
 """The group of commands. Each imports what it needs in its body, so that `--help` is quick."""
 
+from importlib import import_module
+
 import click
 
-from midstream.cli._read import read
-from midstream.cli._serve import serve
+_MODULES = {"console": "_serve", "read": "_read", "serve": "_serve"}
+
+
+class _Commands(click.Group):
+    """Imports a command when it is asked for, so that `read` does not load the hub."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if (module := _MODULES.get(cmd_name)) is None:
+            return None
+        command: click.Command = getattr(import_module(f"midstream.cli.{module}"), cmd_name)
+        return command
 
 
 def _print_version(context: click.Context, _: click.Parameter, asked: bool) -> None:
@@ -18,7 +32,7 @@ def _print_version(context: click.Context, _: click.Parameter, asked: bool) -> N
     context.exit()
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--version",
     is_flag=True,
@@ -29,7 +43,3 @@ def _print_version(context: click.Context, _: click.Parameter, asked: bool) -> N
 )
 def cli() -> None:
     """Read, serve and resume the event streams of language models and agents."""
-
-
-cli.add_command(read)
-cli.add_command(serve)

@@ -1,7 +1,9 @@
-"""`midstream serve`: its options, and what it prints."""
+"""`midstream serve` and `midstream console`: their options, and what they print."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -9,9 +11,10 @@ from urllib.parse import quote
 import click
 from click.core import ParameterSource
 
-from midstream.cli._values import HOST, ORIGIN, POSITIVE, SECONDS_OR_ZERO, SIZE, TOKEN
+from midstream.cli._values import HOST, ORIGIN, POSITIVE, SECONDS_OR_ZERO, SIZE, TOKEN, size_text
 from midstream.extras import needs_extra
-from midstream.server._settings import CannotServe, Settings, default_store
+from midstream.server.settings import CannotServe, ServerSettings, default_store
+from midstream.stores.limits import Limits
 
 _SOURCES = ("upstream", "replay", "sample")
 
@@ -35,29 +38,21 @@ def _option(
     )
 
 
-def _seconds(flag: str, default: int, help: str) -> Callable[..., Any]:
+def _seconds(flag: str, default: float | None, help: str) -> Callable[..., Any]:
     return _option(flag, "SECONDS", help, default=default, type=POSITIVE)
 
 
-def _size(flag: str, default: str, help: str) -> Callable[..., Any]:
-    return _option(flag, "SIZE", help, default=default, type=SIZE)
+def _size(flag: str, default: int, help: str) -> Callable[..., Any]:
+    return _option(flag, "SIZE", help, default=size_text(default), type=SIZE)
 
 
-@click.command(short_help="Relay a model server, or replay a recording, resumably.")
-@_option("--upstream", "URL", "Forward every request to this server.")
-@_option("--replay", "FILE", "Answer every request with this recorded stream.")
-@_option("--sample", None, "Replay the built-in sample, and show how to resume it.", is_flag=True)
-@_option("--rate", "N", "Replay N events a second, instead of all at once.", type=POSITIVE)
-@_option(
-    "--store",
-    "URL",
-    "memory://, sqlite:///FILE or redis://HOST.  [default: SQLite in your state directory]",
+_STORES = "sqlite:///FILE, redis://HOST or postgresql://HOST"
+_host = _option("--host", "ADDRESS", "Listen on this address.", default="127.0.0.1")
+_port = _option(
+    "--port", "PORT", "0 picks a free one.", default=8787, type=click.IntRange(0, 65535)
 )
-@_option("--host", "ADDRESS", "Listen on this address.", default="127.0.0.1")
-@_option("--port", "PORT", "0 picks a free one.", default=8787, type=click.IntRange(0, 65535))
-@_option("--workers", "N", "Processes that serve.", default=1, type=click.IntRange(1))
-@_option("--token", "TOKEN", "For the console and metrics.  [default: random]", type=TOKEN)
-@_option(
+_token = _option("--token", "TOKEN", "For the console and metrics.  [default: random]", type=TOKEN)
+_allow_host = _option(
     "--allow-host",
     "NAME",
     "Also accept this Host, or any with '*'. Can be repeated.",
@@ -65,6 +60,25 @@ def _size(flag: str, default: str, help: str) -> Callable[..., Any]:
     type=HOST,
     multiple=True,
 )
+
+
+@click.command(short_help="Relay a model server, or replay a recording, resumably.")
+@_option("--upstream", "URL", "Forward every request to this server.")
+@_option("--replay", "FILE", "Answer every request with this recorded stream.")
+@_option("--sample", None, "Replay the built-in sample, and show how to resume it.", is_flag=True)
+@_option("--rate", "N", "Replay N events a second, instead of all at once.", type=POSITIVE)
+@_option("--store", "URL", f"memory://, {_STORES}.  [default: SQLite in your state directory]")
+@_host
+@_port
+@_option(
+    "--workers",
+    "N",
+    "Processes that serve.",
+    default=ServerSettings.workers,
+    type=click.IntRange(1),
+)
+@_token
+@_allow_host
 @_option(
     "--allow-origin",
     "ORIGIN",
@@ -73,37 +87,63 @@ def _size(flag: str, default: str, help: str) -> Callable[..., Any]:
     type=ORIGIN,
     multiple=True,
 )
-@_seconds("--heartbeat", 15, "Send a comment line after so long a silence.")
-@_seconds("--retention", 3600, "Keep a stream for so long after its end.")
-@_seconds("--abandon-after", 600, "Cancel a stream that has had no reader for so long.")
-@_seconds("--stall-timeout", 60, "Disconnect a reader that accepts no bytes for so long.")
-@_seconds("--lease", 10, "Fail the streams of a worker that has been dead for so long.")
+@_option(
+    "--check-endings/--no-check-endings",
+    None,
+    "Fail a model's answer that stops before it is whole.",
+    default=ServerSettings.check_endings,
+)
+@_seconds("--heartbeat", Limits.heartbeat, "Send a comment line after so long a silence.")
+@_seconds("--retention", Limits.retention, "Keep a stream for so long after its end.")
+@_seconds(
+    "--abandon-after",
+    ServerSettings.abandon_after,
+    "Cancel a stream that has had no reader for so long.",
+)
+@_seconds(
+    "--stall-timeout",
+    Limits.stall_timeout,
+    "Disconnect a reader that accepts no bytes for so long.",
+)
+@_seconds("--lease", Limits.lease, "Fail the streams of a worker that has been dead for so long.")
 @_option(
     "--grace",
     "SECONDS",
     "On shutdown, give running streams so long to finish.",
-    default=20,
+    default=ServerSettings.grace,
     type=SECONDS_OR_ZERO,
 )
 @_option(
     "--max-readerless",
     "N",
     "Streams that a worker keeps running without a reader.",
-    default=10_000,
+    default=ServerSettings.max_readerless,
     type=click.IntRange(0),
 )
-@_size("--max-body-bytes", "64MiB", "The largest request body that is relayed.")
-@_size("--max-event-bytes", "64MiB", "The largest event.")
-@_size("--max-stream-bytes", "256MiB", "Past this, a stream's oldest events are dropped.")
-@_size("--max-memory-bytes", "1GiB", "What the memory:// store holds in all.")
+@_size(
+    "--max-body-bytes", ServerSettings.max_body_bytes, "The largest request body that is relayed."
+)
+@_size("--max-event-bytes", Limits.max_event_bytes, "The largest event.")
+@_size(
+    "--max-stream-bytes",
+    Limits.max_stream_bytes,
+    "Past this, a stream's oldest events are dropped.",
+)
+@_size("--max-memory-bytes", Limits.max_memory_bytes, "What the memory:// store holds in all.")
+@_size("--max-store-bytes", Limits.max_store_bytes, "What any other store holds in all.")
 @_option(
     "--log-level",
     None,
     "What is logged to standard error.",
-    default="info",
+    default=ServerSettings.log_level,
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
 )
-@_option("--access-log/--no-access-log", None, "Log a line for each request.", default=True)
+@_option(
+    "--access-log/--no-access-log",
+    None,
+    "Log a line for each request.",
+    default=ServerSettings.access_log,
+)
 @click.pass_context
 def serve(context: click.Context, /, **options: Any) -> None:
     """Serve a model server's streams, or a recorded one, so that readers can resume them.
@@ -112,14 +152,55 @@ def serve(context: click.Context, /, **options: Any) -> None:
     as MIDSTREAM_UPSTREAM or MIDSTREAM_ALLOW_ORIGIN.
     """
     source = _source(context, options)
-    if options["workers"] > 1 and (options["store"] or "").lower().startswith("memory:"):
-        raise click.UsageError("workers cannot share memory://; use a SQLite or Redis --store")
+    if options["workers"] > 1 and _is_in_memory(options["store"]):
+        raise click.UsageError("workers cannot share memory://; use another --store")
+    with _reporting_failure():
+        from midstream.server.interface import SAMPLE, SAMPLE_RATE, Upstream, load_recording
+
+        upstream, replay, _ = map(options.pop, _SOURCES)
+        limits = Limits(**{field.name: options.pop(field.name) for field in fields(Limits)})
+        if source == "upstream":
+            activity = f"Relaying {Upstream(upstream)}"
+            options["upstream"] = upstream
+        else:
+            path = SAMPLE if source == "sample" else Path(replay)
+            options["recording"] = load_recording(path, limits.max_event_bytes)
+            activity = f"Replaying {len(options['recording'])} events"
+        if source == "sample":
+            options["rate"] = options["rate"] or SAMPLE_RATE
+        options["store"] = options["store"] or default_store()
+        _run(activity, _TOUR if source == "sample" else "", limits=limits, **options)
+
+
+@click.command(short_help="Show the streams in a store, in a browser.")
+@_option("--store", "URL", f"{_STORES}.", required=True)
+@_host
+@_port
+@_token
+@_allow_host
+def console(**options: Any) -> None:
+    """Serve the console for the store of an app that uses the middleware, topics or a hub.
+
+    Each option can also come from a variable, such as MIDSTREAM_STORE.
+    """
+    if _is_in_memory(options["store"]):
+        raise click.UsageError("memory:// belongs to one process, so no console can look into it")
+    with _reporting_failure():
+        _run("Watching the store", "", **options)
+
+
+def _is_in_memory(store: str | None) -> bool:
+    return (store or "").lower().startswith("memory:")
+
+
+@contextmanager
+def _reporting_failure() -> Iterator[None]:
     try:
         with needs_extra("cli"):
-            _run(source, options)
+            yield
     except CannotServe as error:
         click.echo(f"midstream: {error}", err=True)
-        context.exit(1)
+        raise click.exceptions.Exit(1) from None
 
 
 def _source(context: click.Context, options: dict[str, Any]) -> str:
@@ -137,29 +218,14 @@ def _source(context: click.Context, options: dict[str, Any]) -> str:
     return chosen[0]
 
 
-def _run(source: str, options: dict[str, Any]) -> None:
-    from midstream.server._replay import SAMPLE, SAMPLE_RATE, load_recording
-    from midstream.server._run import serve
-    from midstream.server._upstream import Upstream
+def _run(activity: str, tour: str, token: str | None, **options: Any) -> None:
+    from midstream.server.interface import serve
 
-    upstream, replay, _ = map(options.pop, _SOURCES)
-    recording: tuple[bytes, ...] = ()
-    if source == "upstream":
-        activity = f"Relaying {Upstream(upstream)}"
-    else:
-        upstream = None
-        path = SAMPLE if source == "sample" else Path(replay)
-        recording = load_recording(path, options["max_event_bytes"])
-        activity = f"Replaying {len(recording)} events"
-    if source == "sample":
-        options["rate"] = options["rate"] or SAMPLE_RATE
-    options["store"] = options["store"] or default_store()
-    options["token"] = options["token"] or secrets.token_hex(16)
-    settings = Settings(upstream=upstream, recording=recording, **options)
+    settings = ServerSettings(token=token or secrets.token_hex(16), **options)
 
     def announce(url: str) -> None:
-        tour = _TOUR.format(url=f"{url}/v1/chat/completions") if source == "sample" else ""
         console = f"{url}/_midstream/?token={quote(settings.token, safe='')}"
-        click.echo(f"{activity} at {url}\nConsole: {console}\n{tour}", nl=False)
+        examples = tour.format(url=f"{url}/v1/chat/completions")
+        click.echo(f"{activity} at {url}\nConsole: {console}\n{examples}", nl=False)
 
     serve(settings, announce)

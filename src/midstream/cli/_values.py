@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from midstream.extras import needs_extra
+
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 # Longer waits overflow the system's timers, and nobody means them.
 _LARGEST_NUMBER = 10**9
@@ -42,12 +44,19 @@ def _size(text: str) -> int | None:
     return (int(match[1]) * _UNITS[match[2] or ""] or None) if match else None
 
 
+def size_text(size: int) -> str:
+    """A size in the largest unit that divides it, as `SIZE` reads it."""
+    prefix = next(prefix for prefix, unit in reversed(_UNITS.items()) if size % unit == 0)
+    return f"{size // _UNITS[prefix]}{prefix and prefix.upper() + 'iB'}"
+
+
 def _token(text: str) -> str | None:
     return text if re.fullmatch(r"[!-~]+", text) else None
 
 
 def _host(text: str) -> str | None:
-    from midstream.server._guard import host_of
+    with needs_extra("cli"):
+        from midstream.server.interface import host_of
 
     return text if text == "*" else host_of(text) or None
 

@@ -1,6 +1,7 @@
 """The server's own area, `/_midstream/`."""
 
 import hmac
+from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -17,12 +18,13 @@ from midstream.server._metrics import Metrics
 from midstream.server.console import api_routes, page_response, static_routes
 
 PREFIX = "/_midstream"
+CLIENT_PATH = f"{PREFIX}/client.js"
 
 _NO_STORE = {"Cache-Control": "no-store"}
 
 
 def admin_app(hub: Hub, metrics: Metrics, token: str) -> App:
-    """The health check and the console's files, and behind `token` the metrics and its data."""
+    """The health check, the client and the console's files; behind `token`, metrics and data."""
     health = Health(hub)
 
     async def report_health(request: Request) -> Response:
@@ -47,8 +49,20 @@ def admin_app(hub: Hub, metrics: Metrics, token: str) -> App:
         ],
         middleware=[Middleware(NeedsToken, token)],
     )
-    public = [Route(f"{PREFIX}/health", report_health), Route(PREFIX, add_slash)]
+    public = [
+        Route(f"{PREFIX}/health", report_health),
+        Route(CLIENT_PATH, _browser_client(), methods=["GET"]),
+        Route(PREFIX, add_slash),
+    ]
     return Starlette(routes=[*public, *static_routes(PREFIX), guarded])
+
+
+def _browser_client() -> Response:
+    """A page of any origin may import it."""
+    # Found from the top package, since importing `midstream.client` loads httpx2.
+    module = files("midstream").joinpath("client", "browser", "client.js")
+    headers = {"Access-Control-Allow-Origin": "*", "Cache-Control": "no-cache"}
+    return Response(module.read_bytes(), 200, headers, "text/javascript")
 
 
 class NeedsToken:

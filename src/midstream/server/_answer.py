@@ -14,7 +14,7 @@ _INFLATABLE = (b"gzip", b"x-gzip", b"deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-class Answer:
+class UpstreamAnswer:
     """The upstream's response: unchanged, except that an event stream is decompressed."""
 
     def __init__(self, response: aiohttp.ClientResponse, send: Send) -> None:

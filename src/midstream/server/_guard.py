@@ -7,6 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from starlette.middleware.cors import CORSMiddleware
 
 from midstream.asgi.messages import App, Receive, Scope, Send, header
+from midstream.server._admin import CLIENT_PATH
 from midstream.server._http import error_response
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
@@ -58,7 +59,7 @@ class Guard:
         app: App
         if authority is not None and not self._allows_host(host_of(authority)):
             app = error_response(403, "forbidden_host", "This Host needs --allow-host.")
-        elif origin is None:
+        elif origin is None or scope["path"] == CLIENT_PATH:
             app = self._app
         elif self._allows_origin(origin.lower(), (authority or "").lower()):
             app = self._with_cors

@@ -4,14 +4,14 @@ import logging
 import re
 
 from midstream.server._admin import PREFIX
-from midstream.server._settings import Settings
+from midstream.server.settings import ServerSettings
 from midstream.sse.wire import redact
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _STREAM_IN_QUERY = re.compile(r"(?:^|&)(midstream=ms_[0-9a-f.]+)(?:&|$)")
 
 
-def configure_logging(settings: Settings) -> None:
+def configure_logging(settings: ServerSettings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(settings.token))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

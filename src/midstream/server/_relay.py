@@ -13,7 +13,7 @@ from starlette.responses import Response
 from midstream.asgi.delivery import until_disconnect
 from midstream.asgi.exchange import CAUSE
 from midstream.asgi.messages import Receive, Scope, Send, header
-from midstream.server._answer import Answer
+from midstream.server._answer import UpstreamAnswer
 from midstream.server._http import error_response
 from midstream.server._upstream import Upstream, request_headers
 from midstream.stores.limits import CHUNK_BYTES
@@ -27,7 +27,7 @@ _IDLE_TIMEOUT = 4
 _TCP_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
 
-class Refusal(Exception):
+class OwnAnswer(Exception):
     """The relay answers this request itself."""
 
     def __init__(self, status: int, type: str, message: str) -> None:
@@ -60,7 +60,7 @@ class Relay:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             response = await self._ask(scope, receive)
-        except Refusal as refusal:
+        except OwnAnswer as refusal:
             await refusal.response(scope, receive, send)
             return
         if response is not None:
@@ -70,7 +70,7 @@ class Relay:
     async def _ask(self, scope: Scope, receive: Receive) -> aiohttp.ClientResponse | None:
         """The upstream's response, or `None` if the client left first."""
         if (url := self._upstream.url_for(scope)) is None:
-            raise Refusal(400, "invalid_target", "The request's path leads outside the upstream.")
+            raise OwnAnswer(400, "invalid_target", "The request's path leads outside the upstream.")
         if (body := await self._read_body(scope, receive)) is None:
             return None
         try:
@@ -90,11 +90,11 @@ class Relay:
                 raise aiohttp.ClientResponseError(response.request_info, ())
         except aiohttp.ClientError as error:
             if self._session.closed:
-                raise Refusal(503, "shutting_down", "The relay is shutting down.") from None
+                raise OwnAnswer(503, "shutting_down", "The relay is shutting down.") from None
             reason = _reason(error)
             logger.error("The upstream %s is unreachable: %s", self._upstream, reason)
             message = f"The upstream server is unreachable: {reason}."
-            raise Refusal(502, "upstream_unreachable", message) from None
+            raise OwnAnswer(502, "upstream_unreachable", message) from None
         return None
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
@@ -109,14 +109,16 @@ class Relay:
             body.write(message.get("body", b""))
             if body.tell() <= limit and not message.get("more_body"):
                 if body.tell() < declared:  # uvicorn drops the body of an upgrade, such as h2c
-                    raise Refusal(400, "invalid_request", "Send the request without Upgrade.")
+                    raise OwnAnswer(400, "invalid_request", "Send the request without Upgrade.")
                 return body.getvalue()
-        raise Refusal(413, "request_too_large", f"A request's body may have at most {limit} bytes.")
+        raise OwnAnswer(
+            413, "request_too_large", f"A request's body may have at most {limit} bytes."
+        )
 
     async def _pass_on(
         self, response: aiohttp.ClientResponse, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        answer = Answer(response, send)
+        answer = UpstreamAnswer(response, send)
         await send(answer.start)
         try:
             async with until_disconnect(receive):

@@ -8,7 +8,7 @@ from time import monotonic
 from midstream.asgi.delivery import until_disconnect
 from midstream.asgi.messages import Receive, Scope, Send
 from midstream.errors import EventTooLarge
-from midstream.server._settings import CannotServe
+from midstream.server.settings import CannotServe
 from midstream.sse.fields import parse_frame
 from midstream.sse.framing import Framer
 from midstream.stores.limits import CHUNK_BYTES

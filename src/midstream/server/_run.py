@@ -11,15 +11,15 @@ from functools import partial
 from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.server._logs import configure_logging
 from midstream.server._service import make_hub
-from midstream.server._settings import CannotServe, Settings
 from midstream.server._supervisor import Supervisor
 from midstream.server._worker import Overseer, run_worker
+from midstream.server.settings import CannotServe, ServerSettings
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LONGEST_TCP_TIMEOUT_MS = 2**31 - 1
 
 
-def serve(settings: Settings, on_ready: Callable[[str], object]) -> None:
+def serve(settings: ServerSettings, on_ready: Callable[[str], object]) -> None:
     """Serve until SIGTERM or SIGINT, and call `on_ready` with the URL. Raises `CannotServe`."""
     configure_logging(settings)
     _raise_file_limit()
@@ -35,12 +35,12 @@ def serve(settings: Settings, on_ready: Callable[[str], object]) -> None:
             Supervisor(settings, listener).run(ready)
 
 
-async def _try_store(settings: Settings) -> None:
+async def _try_store(settings: ServerSettings) -> None:
     async with make_hub(settings):
         pass
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: ServerSettings) -> socket.socket:
     host = settings.host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -52,7 +52,7 @@ def _listen(settings: Settings) -> socket.socket:
         raise CannotServe(f"cannot listen on {host!r}, port {settings.port}: {reason}") from None
     if sys.platform == "linux":
         # Closing waits for unsent bytes, so a reader that accepts none would keep its socket.
-        timeout = min(int(settings.stall_timeout * 1000) + 1000, _LONGEST_TCP_TIMEOUT_MS)
+        timeout = min(int(settings.limits.stall_timeout * 1000) + 1000, _LONGEST_TCP_TIMEOUT_MS)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout)
     return listener
 

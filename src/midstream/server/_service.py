@@ -1,49 +1,49 @@
 """One worker's ASGI app, put together from its parts."""
 
+from dataclasses import asdict
+
 from midstream.asgi.dispatch import Dispatcher, Options
 from midstream.asgi.exchange import Plan
 from midstream.asgi.messages import App, Receive, Scope, Send
 from midstream.hub import Hub, Observer
 from midstream.server._admin import PREFIX, admin_app
 from midstream.server._guard import Guard
+from midstream.server._http import error_response
 from midstream.server._metrics import Metrics
 from midstream.server._relay import Relay
 from midstream.server._replay import Replay
-from midstream.server._settings import Settings
 from midstream.server._upstream import Upstream
+from midstream.server.settings import ServerSettings
 
 
-def make_hub(settings: Settings, observer: Observer | None = None) -> Hub:
-    return Hub(
-        settings.store,
-        retention=settings.retention,
-        lease=settings.lease,
-        heartbeat=settings.heartbeat,
-        stall_timeout=settings.stall_timeout,
-        max_event_bytes=settings.max_event_bytes,
-        max_stream_bytes=settings.max_stream_bytes,
-        max_memory_bytes=settings.max_memory_bytes,
-        observer=observer,
-    )
+def make_hub(settings: ServerSettings, observer: Observer | None = None) -> Hub:
+    limits = asdict(settings.limits)
+    return Hub(settings.store, **limits, check_endings=settings.check_endings, observer=observer)
+
+
+def _source(settings: ServerSettings) -> App:
+    if settings.upstream is not None:
+        return Relay(Upstream(settings.upstream), settings.max_body_bytes)
+    if settings.recording:
+        return Replay(settings.recording, settings.rate)
+    return error_response(404, "not_found", f"This server has only {PREFIX}/.")
 
 
 class Service:
     """`app` is what the server runs. Make it on the server's event loop."""
 
-    def __init__(self, settings: Settings, *, public: bool) -> None:
+    def __init__(self, settings: ServerSettings, *, public: bool) -> None:
         self.metrics = metrics = Metrics(shared=settings.workers > 1)
         self.hub = make_hub(settings, metrics)
-        self._source = (
-            Replay(settings.recording, settings.rate)
-            if settings.upstream is None
-            else Relay(Upstream(settings.upstream), settings.max_body_bytes)
-        )
+        self._source = _source(settings)
         options = Options(
             abandon_after=settings.abandon_after,
             max_readerless=settings.max_readerless,
             shutdown_grace=0,
         )
         self._streams = Dispatcher(Plan(self._source, replace_ids=True), self.hub, options)
+        # Beside another program's store, streams are read only with the token.
+        self._outside = self._streams if settings.upstream or settings.recording else self._source
         self._admin = admin_app(self.hub, metrics, settings.token)
         self.app: App = Guard(
             self._route, settings.allow_hosts, settings.allow_origins, public=public
@@ -62,4 +62,4 @@ class Service:
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         own = f"{scope['path']}/".startswith(f"{PREFIX}/")
-        await (self._admin if own else self._streams)(scope, receive, send)
+        await (self._admin if own else self._outside)(scope, receive, send)

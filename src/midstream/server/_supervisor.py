@@ -18,8 +18,8 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from midstream.server._logs import configure_logging
 from midstream.server._metrics import SHARED_DIRECTORY
-from midstream.server._settings import CannotServe, Settings
 from midstream.server._worker import SHUTDOWN_MARGIN, Overseer, run_worker
+from midstream.server.settings import CannotServe, ServerSettings
 
 logger = logging.getLogger("midstream.server")
 
@@ -47,7 +47,7 @@ class _Link(Overseer):
             self._pipe.send(stage)
 
 
-def _work(settings: Settings, listener: socket.socket, pipe: Connection) -> None:
+def _work(settings: ServerSettings, listener: socket.socket, pipe: Connection) -> None:
     configure_logging(settings)
     run_worker(settings, listener, _Link(pipe))
 
@@ -55,7 +55,7 @@ def _work(settings: Settings, listener: socket.socket, pipe: Connection) -> None
 class _Child:
     """The supervisor's view of a worker: its stage is starting, ready, drained or dead."""
 
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+    def __init__(self, settings: ServerSettings, listener: socket.socket) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(settings, listener, theirs))
@@ -80,7 +80,7 @@ class _Child:
 class Supervisor:
     """Keeps `settings.workers` processes running until SIGTERM or SIGINT."""
 
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+    def __init__(self, settings: ServerSettings, listener: socket.socket) -> None:
         self._settings = settings
         self._listener = listener
         self._children: list[_Child] = []

@@ -7,7 +7,7 @@ from urllib.parse import unquote_to_bytes
 from yarl import URL
 
 from midstream.asgi.messages import Headers, Scope
-from midstream.server._settings import CannotServe
+from midstream.server.settings import CannotServe
 
 _HOP_BY_HOP = {
     b"connection",

@@ -15,7 +15,7 @@ from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.hub.interface import session_of, wait_until
 from midstream.server._guard import is_loopback
 from midstream.server._service import Service
-from midstream.server._settings import Settings
+from midstream.server.settings import ServerSettings
 
 logger = logging.getLogger("midstream.server")
 
@@ -45,7 +45,7 @@ class Overseer:
         return True
 
 
-def run_worker(settings: Settings, listener: socket.socket, overseer: Overseer) -> None:
+def run_worker(settings: ServerSettings, listener: socket.socket, overseer: Overseer) -> None:
     """Serve until SIGTERM or SIGINT."""
     _Worker(settings, overseer).run([listener])
 
@@ -53,7 +53,7 @@ def run_worker(settings: Settings, listener: socket.socket, overseer: Overseer) 
 class _Worker(uvicorn.Server):
     _service: Service
 
-    def __init__(self, settings: Settings, overseer: Overseer) -> None:
+    def __init__(self, settings: ServerSettings, overseer: Overseer) -> None:
         config = uvicorn.Config(
             lambda: self._service.app,
             factory=True,

@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from midstream.asgi.dispatch import Options
 from midstream.errors import MidstreamError
+from midstream.stores.limits import MIB, Limits
 
 
 class CannotServe(MidstreamError):
@@ -12,32 +14,30 @@ class CannotServe(MidstreamError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`midstream serve --help` describes them. One of `upstream` and `recording` is set."""
+class ServerSettings:
+    """`midstream serve --help` describes them.
 
-    upstream: str | None = field(repr=False)
-    recording: tuple[bytes, ...] = field(repr=False)
-    rate: float | None
+    With neither `upstream` nor `recording`, only the area `/_midstream/` is served.
+    """
+
     store: str = field(repr=False)
     host: str
     port: int
-    workers: int
     token: str = field(repr=False)
-    allow_hosts: tuple[str, ...]
-    allow_origins: tuple[str, ...]
-    heartbeat: float
-    retention: float
-    lease: float
-    stall_timeout: float
-    abandon_after: float
-    grace: float
-    max_readerless: int
-    max_body_bytes: int
-    max_event_bytes: int
-    max_stream_bytes: int
-    max_memory_bytes: int
-    log_level: str
-    access_log: bool
+    allow_hosts: tuple[str, ...] = ()
+    allow_origins: tuple[str, ...] = ()
+    upstream: str | None = field(default=None, repr=False)
+    recording: tuple[bytes, ...] = field(default=(), repr=False)
+    rate: float | None = None
+    workers: int = 1
+    limits: Limits = field(default_factory=Limits)
+    check_endings: bool = True
+    abandon_after: float | None = Options.abandon_after
+    max_readerless: int = Options.max_readerless
+    max_body_bytes: int = 64 * MIB
+    grace: float = 20
+    log_level: str = "info"
+    access_log: bool = True
 
 
 def default_store() -> str:
