@@ -31,7 +31,7 @@ def test_a_stream_resumes_on_another_server_live_ended_and_after_restarts(
 
         orphan = Asking(one)
         upstream.call().stream(b"data: seen\n\n")
-        seen = orphan.until(b"seen\n\n")
+        seen = orphan.until(b":0\n\n")
         one.kill()
         assert other.stop() == 0
         for server in (one.start(), other.start()):

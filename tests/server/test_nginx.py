@@ -35,7 +35,7 @@ def test_tokens_arrive_one_by_one_and_a_long_silence_survives(nginx, upstream):
         call = upstream.call().stream()
         for token in (b"data: 0\n\n", b"data: 1\n\n"):
             call.send(token)
-            asking.until(token)
+            asking.until(token.strip())
         streams.append((path, asking, call))
     assert not call.is_closed_within(3)
     for path, asking, call in streams:
