@@ -68,3 +68,7 @@ async def round_trip(hub, other=None):
     reading = Reading(other or hub, await hub.start(count_to(3)))
     assert (await reading.error(), reading.seen) == (None, 3)
     return reading.stream_id
+
+
+async def is_intact_for(store, seconds):
+    return await store.intact_for() >= seconds

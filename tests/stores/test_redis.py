@@ -1,17 +1,14 @@
-"""The Redis store's URLs, keys, format and connections."""
+"""The Redis store's keys and format."""
 
 import asyncio
 import struct
-import subprocess
 import time
-import traceback
 
 import pytest
 
 from midstream import (
     EventsExpired,
     InvalidStore,
-    StoreUnavailable,
     StreamEnded,
     StreamFailed,
     UnknownStream,
@@ -27,101 +24,11 @@ from tests.stores.redis_streams import (
     round_trip,
     send_each,
 )
-from tests.support.environment import program
-from tests.support.redis import RedisServer
-from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
 
 def keys(server):
     return sorted(key.decode() for key in server.command("KEYS", "*"))
-
-
-def report(error):
-    return "".join(traceback.format_exception(error))
-
-
-@pytest.mark.parametrize(
-    "rest",
-    [
-        ":hunter2/x@127.0.0.1",
-        "me:hunter2#x@127.0.0.1",
-        "me:12/hunter2@127.0.0.1",
-        "me:12?hunter2@127.0.0.1",
-        ":hunter2@127.0.0.1:99999",
-        ":hunter2@127.0.0.1/first",
-        ":hunter2@127.0.0.1?db=first",
-        ":hunter2@127.0.0.1?prefx=a",
-        ":hunter2@127.0.0.1?ssl_ca_certs=ca.pem",
-        ":hunter2@[::1",
-    ],
-)
-def test_a_wrong_url_is_refused_without_quoting_it(rest):
-    with pytest.raises(InvalidStore, match="URL") as caught:
-        Hub(f"redis://{rest}")
-    assert "hunter2" not in report(caught.value)
-
-
-async def test_the_url_carries_a_password_and_a_database(tmp_path):
-    with RedisServer(tmp_path, "--requirepass", "hunter/2") as server:
-        async with Hub(f"REDIS://:hunter%2F2@127.0.0.1:{server.port}/3") as hub:
-            await round_trip(hub)
-        with server.client(password="hunter/2") as client:
-            assert list(client.info("keyspace")) == ["db3"]
-        for credentials in "", ":hunter3@", "nobody:hunter%2F2@":
-            with pytest.raises(InvalidStore, match="password") as caught:
-                await Hub(f"redis://{credentials}127.0.0.1:{server.port}").status("any")
-            assert "hunter" not in report(caught.value)
-
-
-async def test_a_server_that_quotes_a_refused_password_is_not_repeated(tmp_path):
-    with RedisServer(tmp_path, "--rename-command", "AUTH", "") as server:
-        url = f"redis://:hunter2@127.0.0.1:{server.port}"
-        with pytest.raises(StoreUnavailable, match="unknown command") as caught:
-            await Hub(url).status("any")
-        assert "hunter2" not in report(caught.value)
-
-
-async def test_the_documented_permissions_suffice(server):
-    rules = (
-        "~midstream:* &midstream:* +@read +@write +@scripting +@pubsub +time +ping +select "
-        "+asking +cluster|slots -@dangerous +info"
-    )
-    server.command("ACL", "SETUSER", "app", "on", ">secret", *rules.split())
-    url = f"redis://app:secret@127.0.0.1:{server.port}/1"
-    async with Hub(url, lease=60) as hub, Hub(url, lease=60) as other:
-        reading = Reading(other, await hub.start(count_until(asyncio.Event())))
-        await go_on([reading])
-        assert [status.readers for status in await other.streams()] == [1]
-        await other.delete(reading.stream_id)
-        assert isinstance(await reading.error(), UnknownStream)
-    assert server.command("ACL", "LOG") == []
-
-
-async def test_readers_without_channels_lag_but_miss_nothing(server, caplog):
-    server.command("ACL", "SETUSER", "default", "resetchannels")
-    done = asyncio.Event()
-    async with Hub(server.url) as hub, Hub(server.url, lease=0.4) as other:
-        reading = Reading(other, await hub.start(count_until(done)))
-        await reading.reaches(20)
-        done.set()
-        await complete(hub, [reading])
-    assert "refused to subscribe" in caplog.text
-
-
-async def test_tls_verifies_the_server(tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
-    request += f" -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}"
-    subprocess.run([program("openssl"), *request.split()], check=True, capture_output=True)
-    options = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key]
-    with RedisServer(tmp_path, *options, "--tls-auth-clients", "no"):
-        url = f"rediss://127.0.0.1:{port}"
-        trusting = f"{url}?ssl_ca_certs={certificate}"
-        async with Hub(trusting) as hub, Hub(trusting) as other:
-            await round_trip(hub, other)
-        with pytest.raises(StoreUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
-            await Hub(url).status("any")
 
 
 async def test_prefixes_keep_streams_apart_whatever_their_characters(server):
@@ -134,37 +41,6 @@ async def test_prefixes_keep_streams_apart_whatever_their_characters(server):
             assert [event.data async for event in hub.events(stream_id)] == [prefix + stream_id]
             listed = {status.stream_id for status in await hub.streams()}
             assert listed == {name for owner, name in names if owner == prefix}
-
-
-async def test_hundreds_of_streams_and_readers_share_three_connections(server):
-    def connections_made():
-        with server.client() as client:
-            return client.info("stats")["total_connections_received"]
-
-    before, done = connections_made(), asyncio.Event()
-    async with Hub(server.url, lease=60) as hub, Hub(server.url, lease=60) as other:
-        ids = await asyncio.gather(*(hub.start(count_until(done)) for _ in range(300)))
-        readings = [Reading(each, stream_id) for stream_id in ids for each in (hub, other)]
-        await go_on(readings)
-        assert len(await asyncio.gather(*map(other.status, ids * 2))) == 600
-        done.set()
-        await complete(hub, readings)
-        assert connections_made() - before == 2 * 3 + 1
-        await eventually(lambda: len(server.command("PUBSUB", "CHANNELS")) == 1)
-    await eventually(lambda: len(server.command("CLIENT", "LIST").splitlines()) == 1)
-
-
-async def test_a_cancelled_caller_leaves_no_reply_for_the_next(server):
-    async with Hub(server.url) as hub:
-        ids = [await hub.start(count_to(count)) for count in range(20)]
-        for turns in range(12):
-            calls = [asyncio.create_task(hub.status(stream_id)) for stream_id in ids]
-            for _ in range(turns):
-                await asyncio.sleep(0)
-            for call in calls[::2]:
-                call.cancel()
-            statuses = await asyncio.gather(*calls[1::2])
-            assert [status.events for status in statuses] == list(range(1, 20, 2))
 
 
 async def test_every_key_expires(server):

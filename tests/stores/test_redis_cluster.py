@@ -2,12 +2,23 @@
 
 import asyncio
 import secrets
+import time
 
 import pytest
 
 from midstream import StoreUnavailable, StreamFailed, UnknownStream
 from midstream.hub import Hub
-from tests.stores.redis_streams import PATIENT, Reading, complete, count_to, count_until, go_on
+from tests.stores import test_contract
+from tests.stores.connections import Connections
+from tests.stores.redis_streams import (
+    PATIENT,
+    Reading,
+    complete,
+    count_to,
+    count_until,
+    go_on,
+    is_intact_for,
+)
 from tests.support.redis import RedisCluster
 from tests.support.waiting import eventually
 
@@ -21,6 +32,21 @@ def cluster(tmp_path_factory):
 @pytest.fixture
 def url(cluster):
     return f"{cluster.url}?prefix={secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def store_url(url):
+    return url
+
+
+shared_store_url = store_url
+
+# The contract's cases and their fixtures, which get this module's URLs.
+globals().update(
+    (name, value)
+    for name, value in vars(test_contract).items()
+    if name.lower().startswith("test") or name in ("connect", "connections", "store")
+)
 
 
 def slot_of(cluster, stream_id):
@@ -72,6 +98,16 @@ async def test_a_cluster_that_keeps_its_slots_to_itself_is_learnt_from_its_error
         readings = await live_streams(hub, other, done)
         done.set()
         await complete(hub, readings)
+    async with Connections(url) as connections:
+        assert await (await connections.open()).intact_for() == 0
+
+
+async def test_a_loss_on_any_node_ends_the_time_that_is_vouched_for(cluster, store):
+    for node in cluster.nodes[:3]:
+        await eventually(lambda: is_intact_for(store, 0.05))
+        before = time.monotonic()
+        node.command("FLUSHALL")
+        assert await store.intact_for() <= time.monotonic() - before
 
 
 async def test_a_stream_follows_its_slot_to_another_node(cluster, url):

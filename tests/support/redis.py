@@ -21,8 +21,15 @@ class RedisServer:
 
     DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
-    def __init__(self, directory, *extra_args):
+    def __init__(self, directory, *extra_args, sentinel=None):
+        """With `sentinel`, the lines of its configuration, it is a sentinel instead."""
         self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self._mode, self._ready = ["--save", ""], "Ready to accept"
+        if sentinel is not None:
+            configuration = self.directory / "sentinel.conf"
+            configuration.write_text("\n".join(sentinel))
+            self._mode, self._ready = [str(configuration), "--sentinel"], "+monitor"
         self.extra_args = [str(arg) for arg in extra_args]
         self.port = free_port()
         self.process = None
@@ -43,13 +50,12 @@ class RedisServer:
         self.kill()
 
     def start(self):
-        self.directory.mkdir(parents=True, exist_ok=True)
         log = self.directory / "redis.log"
-        command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
-        command += ["--dir", str(self.directory), "--save", "", *self.extra_args]
+        command = [program("redis-server"), *self._mode, "--bind", "127.0.0.1"]
+        command += ["--port", str(self.port), "--dir", str(self.directory), *self.extra_args]
         with log.open("wb") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-        wait_until(lambda: self.process.poll() is not None or "Ready to accept" in log.read_text())
+        wait_until(lambda: self.process.poll() is not None or self._ready in log.read_text())
         if self.process.poll() is not None:
             raise ChildProcessError(f"redis-server did not start:\n{log.read_text()}")
         return self
@@ -83,6 +89,23 @@ class RedisServer:
         with self.client(protocol=2, retry=None) as client:
             client.response_callbacks.clear()
             return client.execute_command(*args)
+
+
+class Certificate:
+    """A self-signed certificate for these names, such as "DNS:localhost" or "IP:127.0.0.1"."""
+
+    def __init__(self, directory, *names):
+        self.path, self._key = directory / "certificate.pem", directory / "key.pem"
+        request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=t"
+        request += f" -addext subjectAltName={','.join(names)} -keyout {self._key} -out {self.path}"
+        directory.mkdir(exist_ok=True)
+        subprocess.run([program("openssl"), *request.split()], check=True, capture_output=True)
+
+    def options(self, port):
+        """What makes a server use it on this port."""
+        files = ["--tls-cert-file", self.path, "--tls-key-file", self._key]
+        trust = ["--tls-ca-cert-file", self.path, "--tls-auth-clients", "no"]
+        return ["--tls-port", port, *files, *trust]
 
 
 class RedisCluster:
