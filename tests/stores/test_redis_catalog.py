@@ -112,6 +112,7 @@ async def test_expired_streams_and_keys_leave_the_catalog_while_others_stay(serv
     lasting = await connections.open()
     await fill(lasting, "lasting")
     await lasting.sweep()
+    await lasting.intact_for()  # which adds a member of its own
     before = len(listed(server, b"")), listed(server, b"b")
     async with Connections(server.url, lease=0.5, retention=0.2) as brief:
         store = await brief.open()

@@ -30,7 +30,13 @@ _LOSSES = (
     "cmdstat_swapdb",
     "cmdstat_config|resetstat",
 )
-_NEEDED = {*_IDENTITY, "evicted_keys", "uptime_in_seconds", "server_time_usec"}
+_NEEDED = {
+    *_IDENTITY,
+    "evicted_keys",
+    "total_commands_processed",
+    "uptime_in_seconds",
+    "server_time_usec",
+}
 
 
 class Continuity:
@@ -40,7 +46,9 @@ class Continuity:
         self._nodes = nodes
         self._catalog = catalog
         self._fingerprint = ""
-        self._since = 0.0  # like the next two, on the monotonic clock
+        self._commands = 0  # that the servers had processed at the last look
+        self._since = 0.0  # like the times below, on the monotonic clock
+        self._reset_at = -math.inf
         self._last_seen = -math.inf
         self._next_look = -math.inf
 
@@ -68,17 +76,20 @@ class Continuity:
             return 0  # There may be other nodes.
         signs = sorted([each.get(name, "0") for name in _IDENTITY + _LOSSES] for each in servers)
         fingerprint = sha256(repr(signs).encode()).hexdigest()
+        commands = sum(int(each["total_commands_processed"]) for each in servers)
         now = time.monotonic()
         if fingerprint != self._fingerprint:
             start = now - min(map(_spotless_for, servers))
             # If it began before the last look, the URL has since come to lead to another server.
             self._since = start if start > self._last_seen else now
             self._fingerprint = fingerprint
-        self._last_seen = now
+        elif commands < self._commands:  # A second reset may leave the same counters as the first.
+            self._since = self._reset_at = now
+        self._last_seen, self._commands = now, commands
         seconds = max(asked - self._since, 0)
         with suppress(StoreUnavailable, InvalidStore):
             seconds = await self._catalog.pool_continuity(fingerprint, seconds)
-        return seconds
+        return min(seconds, now - self._reset_at)
 
 
 def _can_vouch(info: dict[str, str]) -> bool:
