@@ -2,13 +2,16 @@
 
 import asyncio
 import gc
+import threading
 import time
 import tracemalloc
 from contextlib import suppress
 
+import openai
 import pytest
 
 from midstream import StoreFull, StoreUnavailable, StreamEnded, StreamFailed, UnknownStream
+from midstream.client import Client
 from midstream.hub import Hub
 from tests.stores.redis_streams import (
     PATIENT,
@@ -20,8 +23,11 @@ from tests.stores.redis_streams import (
     round_trip,
     send_each,
 )
+from tests.support.models import MESSAGES, chat_frames
+from tests.support.proxy import FaultyProxy
 from tests.support.redis import LossyProxy, RedisServer
-from tests.support.servers import free_port
+from tests.support.serve import Serve
+from tests.support.servers import free_port, serving
 from tests.support.waiting import eventually
 
 
@@ -96,7 +102,8 @@ async def test_a_lost_tail_fails_the_stream_and_no_id_is_used_again(server):
             assert isinstance(await reading.error(), StreamFailed)
             assert reading.seen == seen
         body = b"".join([part async for part in (await other.reply("s", "s:5")).body])
-        assert body.startswith(b"id: s:6\nevent: error\n")
+        assert body.startswith(b"event: error\n")
+        assert b"\nid: s:6\n\n" in body
         await round_trip(hub, other)
 
 
@@ -118,7 +125,51 @@ async def test_a_lost_tail_whose_writer_is_gone_ends_after_what_a_reader_saw(ser
         server.command("HSET", "midstream:{s}:state", "lease", 0)
         assert "lost" in str(await reading.error())
         body = b"".join([part async for part in (await other.reply("s", "s:5")).body])
-        assert body.startswith(b"id: s:6\nevent: error\n")
+        assert body.startswith(b"event: error\n")
+        assert b"\nid: s:end\n\n" in body
+
+
+def test_the_sdk_raises_if_redis_loses_one_event_and_the_writer_dies(server):
+    """An error with the lost event's id would look read, and the client would get a 204."""
+    saved = threading.Event()
+
+    async def model(scope, receive, send):
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for count, body in enumerate(chat_frames(["word "] * 50)[:6]):
+            await eventually(lambda count=count: count < 5 or saved.is_set())
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    async def states():
+        async with Hub(server.url) as hub:
+            return [(status.state, status.events) for status in await hub.streams()]
+
+    with (
+        serving(model, lifespan="off") as upstream,
+        Serve("--upstream", upstream, "--store", server.url) as writer,
+        Serve("--upstream", upstream, "--store", server.url) as survivor,
+        FaultyProxy(writer.url, faults=()) as proxy,
+        openai.OpenAI(base_url=f"{proxy.url}/v1", api_key="key", http_client=Client()) as sdk,
+    ):
+        chunks = sdk.chat.completions.create(model="mock", messages=MESSAGES, stream=True)
+        for _ in range(5):
+            next(chunks)
+        server.command("SAVE")
+        saved.set()
+        next(chunks)
+        proxy.backends = [survivor.url]
+        writer.kill()
+        server.kill()
+        server.start()
+        (state,) = server.command("KEYS", "*:state")
+        server.command("HSET", state, "lease", 0)
+        assert asyncio.run(states()) == [("failed", 5)]
+        with pytest.raises(openai.APIError) as caught:
+            next(chunks)
+        assert caught.value.type == "stream_failed"
+        assert proxy.methods == {"POST": 1, "GET": 1}
 
 
 async def test_a_write_whose_answer_is_lost_is_not_added_twice(server):

@@ -41,9 +41,7 @@ def group(tmp_path):
         wait_until(lambda: b"link_status:up" in replica.command("INFO", "replication"))
         lines = watching(primary.port, "sentinel down-after-milliseconds chat 1000")
         sentinel = stack.enter_context(RedisServer(tmp_path / "s", sentinel=lines))
-        wait_until(
-            lambda: any(b"ok" in r for r in sentinel.command("SENTINEL", "REPLICAS", "chat"))
-        )
+        wait_until(lambda: "b'ok'" in str(sentinel.command("SENTINEL", "REPLICAS", "chat")))
         yield primary, replica, sentinel
 
 

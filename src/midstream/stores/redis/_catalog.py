@@ -38,8 +38,9 @@ _FOREIGN = b"9" * _TIME_DIGITS  # the summary of an absent stream, as seen later
 # By this age, the change that a mark announced has been made or never will be.
 _MARK_LIFETIME = 10 * MICRO
 
-# About what Redis adds, so that the limit also holds for many tiny streams, commits and keys.
-_STREAM_OVERHEAD, _ENTRY_OVERHEAD, _KEY_OVERHEAD = 2000, 50, 150
+# About what Redis adds, so that the limit also holds for many tiny streams, commits and keys. Most
+# of a stream's is the first block of its log.
+_STREAM_OVERHEAD, _ENTRY_OVERHEAD, _KEY_OVERHEAD = 6000, 50, 150
 
 # A process looks at the store's size whenever it has added this share of the limit, and a store
 # that has reached the limit frees as much.

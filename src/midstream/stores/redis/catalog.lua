@@ -6,7 +6,7 @@
 --   i <id> NUL <summary>         every stream, by id
 --   a <created> <id>             every stream, by age
 --   s <state> : <created> <id>   the streams in a state
---   t <hash> <created> <id>      the streams of a topic
+--   t <hash> <created> <id>      the streams of a topic, or of none
 --   o <time> <id>                the streams that are over, by when they ended or lapsed
 --   d <time> <id>                every stream, by when it is due for another look
 --   m <time> <id>                marks on streams that were about to change
@@ -21,7 +21,6 @@ local AT_ONCE = 400 -- BATCH_SIZE in Python
 local SEARCHED_AT_ONCE = 2000
 local LEAST_PAUSE = 100000 -- between two looks at a stream that is due
 local LAST = '\255' -- no UTF-8 holds it
-local NO_TOPIC = redis.sha1hex('')
 
 local function range(from, to, count)
   return call('ZRANGE', catalog, from, to, 'BYLEX', 'LIMIT', '0', digits(count))
@@ -88,10 +87,7 @@ local function members(id, entry)
   local summary = table.concat({ entry.seen, entry.created, entry.over, entry.due, entry.expiry,
     entry.bytes, entry.state, entry.topic }, ' ')
   local all = { 'i' .. id .. '\0' .. summary, 'a' .. place, 's' .. entry.state .. ':' .. place,
-    'd' .. entry.due .. id }
-  if entry.topic ~= NO_TOPIC then
-    all[#all + 1] = 't' .. entry.topic .. place
-  end
+    't' .. entry.topic .. place, 'd' .. entry.due .. id }
   if entry.over ~= '-' then
     all[#all + 1] = 'o' .. entry.over .. id
   end
@@ -192,7 +188,7 @@ function actions.search(limit, before, id_prefix, state, topic)
   if state ~= '' then
     heads[#heads + 1] = 's' .. state .. ':'
   end
-  if #topic > 1 then
+  if topic ~= '' then
     heads[#heads + 1] = 't' .. redis.sha1hex(topic:sub(2))
   end
   for _, each in ipairs(heads) do
@@ -209,9 +205,7 @@ function actions.search(limit, before, id_prefix, state, topic)
         return
       end
     end
-    if topic ~= '=' or entry_of(place:sub(17)).topic == NO_TOPIC then
-      found[#found + 1] = place
-    end
+    found[#found + 1] = place
   end
 
   if id_prefix ~= '' and length('i' .. id_prefix) <= SEARCHED_AT_ONCE then
@@ -223,7 +217,7 @@ function actions.search(limit, before, id_prefix, state, topic)
   end
 
   limit = tonumber(limit)
-  local filtered = id_prefix ~= '' or #heads > 1 or topic == '='
+  local filtered = id_prefix ~= '' or #heads > 1
   local count = filtered and SEARCHED_AT_ONCE or math.min(limit, SEARCHED_AT_ONCE)
   local walked = call('ZRANGE', catalog, '(' .. head .. before, '[' .. head, 'BYLEX', 'REV',
     'LIMIT', '0', digits(count))
@@ -239,12 +233,12 @@ end
 -- Takes for how long a process has known the servers by this fingerprint, and replies with the
 -- longest that any has. It is kept only while there are streams.
 function actions.continuity(fingerprint, age)
-  local since, known = (get('c') or ''):match('^(%d+)(.*)$')
+  local since, known = (get('c') or ''):match('^(%d+) (.*)$')
   if known == fingerprint and now - since >= tonumber(age) then
     return now - since
   end
   if total_bytes() > 0 then
-    put('c', sortable(now - age) .. fingerprint)
+    put('c', sortable(now - age) .. ' ' .. fingerprint)
   end
   return tonumber(age)
 end
