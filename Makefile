@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
+RECIPES := .venv-recipes
 NODE_BIN := tests/node/node_modules/.bin
 
 # Each environment has an editable install, which is never compiled. BUILD=compiled puts a compiled
@@ -12,7 +13,7 @@ SOURCE := pyproject.toml hatch_build.py $(shell find src -type f ! -name '*.pyc'
 build_in = $(if $(filter compiled,$(BUILD)),$1/compiled/.built)
 path_in = $(if $(filter compiled,$(BUILD)),PYTHONPATH="$(abspath $1)/compiled")
 
-.PHONY: node lint-js run install test soak bench lint format docs
+.PHONY: node lint-js run install test recipes soak bench lint format docs
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
@@ -22,6 +23,10 @@ install: $(VENV)/.dev $(call build_in,$(VENV))
 
 test: install
 	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# The frameworks that docs/client.md has recipes for are too heavy for every test run.
+recipes: $(RECIPES)/.frameworks
+	$(RECIPES)/bin/pytest tests/client/recipes.py $(ARGS)
 
 soak: install
 	$(call path_in,$(VENV)) $(BIN)/python -m soak $(ARGS)
@@ -52,7 +57,7 @@ format: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/api_reference.py
 
-$(VENV)/.pip $(BENCH)/.pip:
+$(VENV)/.pip $(BENCH)/.pip $(RECIPES)/.pip:
 	@echo "Installing midstream into $(@D)"
 	@test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	@$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
@@ -72,6 +77,11 @@ $(VENV)/.product: pyproject.toml | $(VENV)/.pip
 
 $(VENV)/.dev: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+$(RECIPES)/.frameworks: pyproject.toml | $(RECIPES)/.pip
+	MIDSTREAM_COMPILE=0 $(RECIPES)/bin/python -m pip install --quiet --editable '.[all]' \
+		--group dev --group recipes
 	touch $@
 
 $(BENCH)/.peers: pyproject.toml benchmarks/requirements.txt | $(BENCH)/.pip
