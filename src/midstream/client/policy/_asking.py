@@ -131,7 +131,7 @@ class Inquiry:
     def needs_body(self, outcome: Outcome) -> bool:
         """Whether the driver must read this response's body, and keep it for its caller."""
         if self._stage is _Stage.POSTING:
-            return outcome.status in _GATEWAY_ERRORS
+            return outcome.status in _GATEWAY_ERRORS or (self._joined and outcome.status == 409)
         return outcome.status is not None and outcome.status != 200
 
     def heard(self, outcome: Outcome, now: float) -> Attempt | Answered:
@@ -164,7 +164,8 @@ class Inquiry:
         was_cut = outcome.status is None and outcome.failure in (Breakage.BROKEN, Breakage.SILENT)
         # After a redirect or within an auth flow, the request that failed may be another one.
         is_ours = self.post.method == "POST" and self.key
-        if not (is_ours and (was_cut or outcome.status in _GATEWAY_ERRORS)):
+        is_pending = outcome.error_type == wire.KEY_PENDING
+        if not (is_ours and (was_cut or is_pending or outcome.status in _GATEWAY_ERRORS)):
             return self._end(_Stage.SETTLED, Answered.NOW if outcome.status else Answered.NEVER)
         if outcome.error_type == wire.KEY_UNUSED:
             # The store is down and can keep no mark, but the app may answer all the same.
