@@ -1,4 +1,4 @@
-"""Events of very many lines."""
+"""Events of very many lines, or very long ones."""
 
 import tracemalloc
 
@@ -30,6 +30,26 @@ def test_memory_is_a_few_times_the_size(reader, lines, data):
         tracemalloc.stop()
     assert result == data * 25_000 + b"end"
     assert peak < 5 * len(frame)
+
+
+def test_tiny_chunks_take_no_more_memory_than_large_ones():
+    decoder = Decoder()
+    tracemalloc.start()
+    try:
+        for number in range(20_000):
+            decoder.push(b"%03d" % (number % 1000))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 2 * len(decoder.tail)
+
+
+@pytest.mark.parametrize("errors", ["strict", "replace"])
+@pytest.mark.parametrize("before", [b"", b"event: a\n", b"data: a\n", b"data: a\n\n"])
+@pytest.mark.parametrize("after", [b"", "é".encode(), b"\xff", b"\ndata: b", b"\r\nid: 1"])
+def test_a_huge_line(before, after, errors):
+    stream = before + b"data: " + b"x" * 70_000 + after + b"\n\n"
+    assert actual(cut_every(stream, 16384), errors=errors) == expected(stream, errors)
 
 
 MANY_COMMENTS = (b": " + b"x" * 1000 + b"\n") * 70

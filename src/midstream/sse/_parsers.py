@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from midstream.errors import InvalidUtf8
 from midstream.sse._records import Event
-from midstream.sse.fields import parse_number, read_lines, split_field
+from midstream.sse.fields import LONG_TEXT, parse_number, read_lines, split_field
 from midstream.sse.framing import LF, MAX_EVENT_BYTES, BaseFramer, T, split_run
 
 # Compiled code looks an imported class up at each use, but not a constant.
@@ -46,7 +46,7 @@ class EventParser(TextParser[Event]):
     def _convert(self, run: bytes) -> list[Event]:
         try:
             # One data line is the commonest run by far.
-            if run.startswith(b"data: ") and LF not in (data := run[6:-2]):
+            if len(run) < LONG_TEXT and run.startswith(b"data: ") and LF not in (data := run[6:-2]):
                 return [_new_event(data.decode())]
             return self._read_events(run)
         except UnicodeDecodeError:
@@ -69,6 +69,9 @@ class EventParser(TextParser[Event]):
                     self.last_event_id = id
                 self.retry = retry
                 data = more_data = event = id = None
+                continue
+            if len(line) >= LONG_TEXT and data is None and line.startswith(b"data: "):
+                data = str(memoryview(line)[6:-1], "utf-8")  # An image, say: saves a copy of it.
                 continue
             name, value = split_field(line)
             if name == b"data":

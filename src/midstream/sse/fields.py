@@ -21,8 +21,8 @@ _E: Final = ord("e")
 _I: Final = ord("i")
 _COLON: Final = ord(":")
 
-# Shorter text cannot hold enough comments to repay a search for their end.
-_LONG_TEXT: Final = 64 * 1024
+# From this size on, it pays to take steps that save a copy, or a pass over many comments.
+LONG_TEXT: Final = 64 * 1024
 _find_next_field: Final = re.compile(b"\n[^:\n]").search
 
 # Finds line ends several times faster than `bytes.split`, and does not copy the text.
@@ -71,7 +71,7 @@ def frame_payload(frame: bytes) -> bytes | None:
 
 def read_lines(text: bytes) -> Iterable[bytes]:
     """The lines of text that ends with LF, each with its LF. Comments in a row may come as one."""
-    return _open_lines(text) if len(text) < _LONG_TEXT else _lines_with_comments_merged(text)
+    return _open_lines(text) if len(text) < LONG_TEXT else _lines_with_comments_merged(text)
 
 
 def _lines_with_comments_merged(text: bytes) -> Iterator[bytes]:

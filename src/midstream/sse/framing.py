@@ -29,6 +29,9 @@ FRAME_CLOSER: Final = b"\n\n\n"
 
 _BOM: Final = b"\xef\xbb\xbf"
 
+# A shorter piece of the tail is added to, or tiny chunks would take many times their size.
+_SMALL_PIECE: Final = 256
+
 # Faster than `bytes.split`, as long as the pattern opens with two literal bytes.
 _split_at_blank_lines: Final = re.compile(b"\n\n\n*").split
 
@@ -57,7 +60,9 @@ class BaseFramer(Generic[T]):
         if max_event_bytes < 1:
             raise ValueError(f"max_event_bytes must be at least 1, not {max_event_bytes}")
         self._limit = int(min(max_event_bytes, sys.maxsize))
-        self._tail = bytearray()
+        # In pieces, none of them empty, so that a huge frame is copied only once.
+        self._tail: list[bytes] = []
+        self._tail_size = 0
         # The stream's first bytes, for as long as they could be the start of a BOM.
         self._opening: bytes | None = b""
         self._after_cr = False
@@ -66,7 +71,7 @@ class BaseFramer(Generic[T]):
     @property
     def tail(self) -> bytes:
         """A copy of the unfinished frame. It ends with LF if its last line is complete."""
-        return self._opening or bytes(self._tail)
+        return self._opening or b"".join(self._tail)
 
     def push(self, chunk: Chunk) -> list[T]:
         """Take the next bytes of the stream, cut anywhere, and return what they complete.
@@ -84,7 +89,7 @@ class BaseFramer(Generic[T]):
             text = self._without_cr(text)
 
         # Live streams arrive a frame at a time, and then there is nothing to cut or join.
-        held = len(self._tail)
+        held = self._tail_size
         run = text if held == 0 and text.endswith(b"\n\n") else self._gather(text)
         if held + len(text) > self._limit:
             self._enforce_limit(run)
@@ -115,21 +120,32 @@ class BaseFramer(Generic[T]):
     def _gather(self, text: bytes) -> bytes:
         """The run that `text` completes, if any. What follows it is kept as the tail."""
         tail = self._tail
-        cut = 0
-        if LF in text:
-            if (blank_line := text.rfind(b"\n\n")) >= 0:
-                cut = blank_line + 2
-            elif text[0] == LF and (not tail or tail[-1] == LF):
-                cut = 1
-        if cut == 0:
-            tail += text
-            return b""
-        self._tail = bytearray(text[cut:])
-        return b"".join((tail, text[:cut]))
+        if LF in text and (cut := self._end_of_run(text)) > 0:
+            tail.append(text[:cut])
+            self._tail = [text[cut:]] if cut < len(text) else []
+            self._tail_size = len(text) - cut
+            return b"".join(tail)
+        if tail and len(tail[-1]) < _SMALL_PIECE:
+            tail[-1] += text
+        elif text:
+            tail.append(text)
+        self._tail_size += len(text)
+        return b""
+
+    def _end_of_run(self, text: bytes) -> int:
+        """The offset after the last blank line in `text`, or 0 if it has none."""
+        if (blank_line := text.rfind(b"\n\n")) >= 0:
+            return blank_line + 2
+        return 1 if text[0] == LF and not self._is_within_line() else 0
+
+    def _is_within_line(self) -> bool:
+        return self._tail_size > 0 and self._tail[-1][-1] != LF
 
     def _enforce_limit(self, run: bytes) -> None:
         frames = split_run(run)
-        sizes = [*map(len, frames), len(self._tail) - self._tail.endswith(b"\n")]
+        # The LF that ends a frame's last line does not count.
+        unfinished = self._tail_size if self._is_within_line() else self._tail_size - 1
+        sizes = [*map(len, frames), unfinished]
         for index, size in enumerate(sizes):
             if size > self._limit:
                 error = EventTooLarge(f"an event is larger than the limit of {self._limit} bytes")
@@ -139,7 +155,7 @@ class BaseFramer(Generic[T]):
         """Raise `error` with the results of the frames before the fault, and stay failed."""
         error.events = self._convert(sound_frames + b"\n\n")
         self._failure = type(error), str(error)
-        self._tail.clear()
+        self._tail, self._tail_size = [], 0
         raise error from None
 
 
