@@ -28,7 +28,7 @@ def definition(module_name, name):
     """The statement that defines `name`, and the one after it, following imports."""
     body = statements(module_name)
     for node, following in zip(body, [*body[1:], None], strict=True):
-        imports = node.body if isinstance(node, ast.With) else [node]
+        imports = node.body if isinstance(node, ast.With | ast.If) else [node]
         for line in imports:
             if isinstance(line, ast.ImportFrom) and name in [alias.name for alias in line.names]:
                 return definition(line.module, name)
