@@ -1,8 +1,8 @@
 """The shared stores through `Hub`: committed events a second, latency, and the cost of a resume.
 
-Rates and latencies are wall-clock figures, since they include waiting for the disk and for Redis.
+Rates and latencies are wall-clock figures, since they include waiting for the disk and for servers.
 They need a quiet machine. A rate is the best of three rounds, and a p99 their median.
-CPU figures are the hub's process alone, without the Redis server.
+CPU figures are the hub's process alone, without the server. PostgreSQL syncs every commit.
 """
 
 import asyncio
@@ -18,32 +18,36 @@ import uvloop
 
 from benchmarks.harness import Options, Row
 from midstream.hub import Hub
+from tests.support.postgres import PostgresServer, pgbouncer
 from tests.support.redis import RedisServer
 
 STREAMS = 200
 RATE = 50  # events a second in each paced stream
 FILLER = "the river runs to the sea, é海 " * 6  # makes an event as large as a model's
-THROUGHPUT_GOALS = {"SQLite": 100_000, "Redis": 50_000}
 
 
 def run(options: Options) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as directory, RedisServer(directory) as redis:
-        yield from measure(options, "SQLite", f"sqlite:///{directory}/streams.db")
-        yield from measure(options, "Redis", redis.url)
+        yield from measure(options, "SQLite", f"sqlite:///{directory}/streams.db", 100_000, 50)
+        yield from measure(options, "Redis", redis.url, 50_000, 50)
+    with PostgresServer(fsync="on", shared_buffers="128MB") as postgres:  # its own defaults
+        yield from measure(options, "PostgreSQL", postgres.url, 100_000, 30)
+        with pgbouncer(postgres, pool_size=20) as pooled:
+            yield from measure(options, "PgBouncer", f"{pooled}?schema=pooled", 100_000, 50)
 
 
-def measure(options: Options, store: str, url: str) -> Iterator[Row]:
+def measure(options: Options, store: str, url: str, rate_goal: int, p99_goal: int) -> Iterator[Row]:
+    """The goals are events a second, and milliseconds to a reader in another process."""
+
     def cost(case: str, value: float, unit: str, goal: float | None = None) -> Row:
         return Row(store, case, value, unit, goal=goal, lower_is_better=True)
 
     rate = max(uvloop.run(throughput(url, options.size(1500))) for _ in range(3))
-    yield Row(
-        store, f"committed, {STREAMS} streams", rate, "events/s", goal=THROUGHPUT_GOALS[store]
-    )
+    yield Row(store, f"committed, {STREAMS} streams", rate, "events/s", goal=rate_goal)
 
     count = options.size(5 * RATE)
     paced = f"{STREAMS * RATE:,} events/s"
-    for place, elsewhere, goal in (("same", False, 25), ("another", True, 50)):
+    for place, elsewhere, goal in (("same", False, 25), ("another", True, p99_goal)):
         started = time.process_time()
         rounds = [uvloop.run(latency(url, STREAMS, count, elsewhere=elsewhere)) for _ in range(3)]
         cpu = (time.process_time() - started) / sum(map(len, rounds))

@@ -30,8 +30,11 @@ def _run(*command):
     return done.stdout.strip()
 
 
-def _new_directory():
-    directory = Path(tempfile.mkdtemp(prefix="midstream-postgres-"))
+def _new_directory(on_disk=False):
+    """In memory where there is room: a disk takes seconds to remove a server's many files."""
+    roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 * 1024**3
+    parent = "/dev/shm" if roomy and not on_disk else None
+    directory = Path(tempfile.mkdtemp(prefix="midstream-postgres-", dir=parent))
     if _AS_USER:
         shutil.chown(directory, _AS_USER["user"])
     return directory
@@ -41,7 +44,7 @@ def _new_directory():
 def _empty_cluster():
     initdb, directory = _program("initdb"), _new_directory()
     atexit.register(shutil.rmtree, directory)
-    options = ["--no-sync", "--auth=trust", "--encoding=UTF8", "--locale=C", "--wal-segsize=1"]
+    options = ["--no-sync", "--auth=trust", "--encoding=UTF8", "--locale=C"]
     _run(initdb, "--username=postgres", *options, directory / "data")
     # Only the superuser is trusted, so that the tests' other users need their passwords.
     (directory / "data/pg_hba.conf").write_text(
@@ -54,8 +57,8 @@ def _empty_cluster():
 class PostgresServer:
     """A server with files of its own and these settings, for use in a `with` block.
 
-    It does not sync its files unless `fsync="on"` says so, which only a crash of the machine would
-    show. `stop` and `crash` end it, and `start` brings it back on the same port with its data.
+    Its files are on a disk and synced only with `fsync="on"`, which a benchmark or a long run
+    needs. `stop` and `crash` end it, and `start` brings it back on the same port with its data.
     """
 
     def __init__(self, standby_of=None, **settings):
@@ -74,7 +77,7 @@ class PostgresServer:
 
     def __enter__(self):
         template = _empty_cluster()
-        self.directory = _new_directory()
+        self.directory = _new_directory(on_disk=self.settings["fsync"] == "on")
         self.data = self.directory / "data"
         if self._primary is None:
             _run("cp", "-a", template, self.data)
@@ -151,9 +154,9 @@ class PostgresServer:
             )
         )
 
-    def sql(self, query):
-        """What psql prints for `query`, without headings."""
-        return _run(_program("psql"), "-XAtq", "-d", self.url, "-c", query)
+    def sql(self, query, through=None):
+        """What psql prints for `query`, without headings. `through` is a pooler's URL."""
+        return _run(_program("psql"), "-XAtq", "-d", through or self.url, "-c", query)
 
 
 @contextmanager

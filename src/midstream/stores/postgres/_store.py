@@ -190,6 +190,7 @@ def _write_item(write: Write) -> Item:
         write.seq,
         segment.end if segment else write.seq,
         segment and segment.data,
+        segment and len(segment.data),
         segment and segment.at,
         ending and ending.state,
         ending and msgspec.json.encode(ending),

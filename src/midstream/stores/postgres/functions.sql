@@ -212,8 +212,8 @@ END $$;
 
 -- Returns the records of the refused writes.
 CREATE FUNCTION write_streams(
-    ids bytea[], tokens bytea[], seqs bigint[], ends bigint[], data bytea[], times float8[],
-    states text[], endings bytea[], forcing boolean[], metas bytea[],
+    ids bytea[], tokens bytea[], seqs bigint[], ends bigint[], data bytea[], sizes bigint[],
+    times float8[], states text[], endings bytea[], forcing boolean[], metas bytea[],
     lease float8, max_stream_bytes bigint, max_store_bytes bigint,
     caller bigint, written bytea, forced_to_end bytea
 ) RETURNS SETOF page_row LANGUAGE plpgsql AS $$
@@ -222,6 +222,7 @@ DECLARE
     has_room boolean;
     now float8;
     applied bigint[];
+    all_applied boolean;
     added bigint;
     too_long bigint[];
     debts bigint[];
@@ -235,33 +236,35 @@ BEGIN
     WITH changed AS (
         UPDATE streams s SET
             next = greatest(s.next, w.next),
-            size = s.size + coalesce(length(w.frames), 0),
-            segments = s.segments + (w.frames IS NOT NULL)::integer,
+            size = s.size + coalesce(w.size, 0),
+            segments = s.segments + (w.size IS NOT NULL)::integer,
             meta = coalesce(w.meta, s.meta),
             state = coalesce(w.state, s.state),
             ending = w.ending,
             ended_at = CASE WHEN w.ending IS NOT NULL THEN now END,
             deadline = CASE WHEN w.ending IS NULL THEN now + lease ELSE now END,
             sweep_at = CASE WHEN w.ending IS NULL THEN s.sweep_at ELSE now + s.retention END
-        FROM unnest(locked, tokens, seqs, ends, data, times, states, endings, forcing, metas)
-            WITH ORDINALITY w(key, token, seq, next, frames, sent_at, state, ending, forced, meta, place)
+        FROM unnest(locked, tokens, seqs, ends, sizes, states, endings, forcing, metas)
+            AS w(key, token, seq, next, size, state, ending, forced, meta)
         WHERE s.key = w.key AND s.ending IS NULL AND s.token = w.token AND CASE
             WHEN w.forced THEN s.deadline + s.retention > now
             ELSE s.deadline > now AND s.next = w.seq
         END
-        RETURNING w.place, w.key, w.seq, w.next, w.sent_at, w.frames,
-            coalesce(segment_bytes(length(w.frames), 1), 0) AS bytes,
-            w.frames IS NOT NULL AND (s.size > max_stream_bytes OR NOT has_room) AS must_shorten,
-            CASE WHEN w.meta IS NOT NULL  -- the subquery sees the row as it was
-                THEN length(w.meta) - (SELECT length(meta) FROM streams WHERE key = w.key)
+        RETURNING w.key, coalesce(segment_bytes(w.size, 1), 0) AS bytes,
+            w.size IS NOT NULL AND (s.size > max_stream_bytes OR NOT has_room) AS must_shorten,
+            CASE WHEN w.meta IS NULL THEN 0  -- the subquery sees the row as it was
+                ELSE length(w.meta) - (SELECT length(meta) FROM streams WHERE key = w.key)
             END AS meta_growth
-    ), appended AS (
-        INSERT INTO segments
-        SELECT key, seq, next, sent_at, frames FROM changed WHERE frames IS NOT NULL
     )
-    SELECT coalesce(array_agg(place), '{}'), sum(bytes + coalesce(meta_growth, 0)),
+    SELECT coalesce(array_agg(key), '{}'), sum(bytes + meta_growth),
         array_agg(key) FILTER (WHERE must_shorten), array_agg(bytes) FILTER (WHERE must_shorten)
     INTO applied, added, too_long, debts FROM changed;
+    all_applied := cardinality(applied) = cardinality(ids);
+
+    -- In a select list, unnest passes the frames on. In FROM it would first make a copy of them all.
+    INSERT INTO segments SELECT * FROM (
+        SELECT unnest(locked) AS key, unnest(seqs), unnest(ends), unnest(times), unnest(data) AS frames
+    ) w WHERE frames IS NOT NULL AND (all_applied OR key = ANY (applied));
 
     -- In a full store a running stream goes on, at the cost of its own oldest events.
     FOR n IN 1 .. coalesce(cardinality(too_long), 0) LOOP
@@ -269,8 +272,9 @@ BEGIN
             - shorten(too_long[n], max_stream_bytes, CASE WHEN has_room THEN 0 ELSE debts[n] END);
     END LOOP;
     PERFORM count_bytes(added), note_change(caller, written, forced_to_end);
-    IF cardinality(applied) < cardinality(ids) THEN
-        RETURN QUERY SELECT * FROM pages(ids, NULL, 0, now) WHERE place <> ALL (applied);
+    IF NOT all_applied THEN
+        RETURN QUERY SELECT * FROM pages(ids, NULL, 0, now)
+        WHERE locked[place] IS NULL OR locked[place] <> ALL (applied);
     END IF;
 END $$;
 
@@ -496,7 +500,7 @@ BEGIN
     ] LOOP
         EXECUTE format(
             'ALTER FUNCTION %I SET search_path FROM CURRENT SET lock_timeout = 2000 SET jit = off
-             SET plan_cache_mode = force_generic_plan SET enable_seqscan = off
+             SET work_mem = 32768 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off
              SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off',
             name
         );
