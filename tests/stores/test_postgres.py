@@ -31,6 +31,7 @@ from tests.stores.connections import (
     segment,
     segments_of,
 )
+from tests.support.postgres import PostgresServer
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
 
@@ -127,6 +128,19 @@ class TestUrls:
             assert expected in shown
             assert "hunter2" not in shown
             assert "se/cr" not in shown
+
+    async def test_a_unix_socket(self, postgres_server, schema):
+        place = f"host={postgres_server.directory}&port={postgres_server.port}"
+        async with opened(f"postgresql://postgres@/postgres?{place}&schema={schema}") as store:
+            await fill(store, "s")
+
+    async def test_tls_verifies_the_servers_name(self):
+        with PostgresServer() as server:
+            url = f"{server.url}?sslmode=verify-full&sslrootcert={server.restart_with_tls()}"
+            async with opened(url) as store:
+                await fill(store, "s", [segment(0)])
+            misnamed = url.replace("127.0.0.1", "localhost")
+            assert "Hostname mismatch" in await refusal(misnamed, StoreUnavailable)
 
     async def test_a_host_that_is_down_is_passed_over(self, url):
         async with opened(url.replace("@", f"@127.0.0.1:{free_port()},")) as store:
@@ -295,15 +309,27 @@ class TestConnections:
 
 
 class TestSpace:
-    async def test_appends_add_nothing_to_the_streams_indexes(self, url, db):
+    async def test_appends_update_a_stream_within_its_page(self, url, db):
         ids = [f"s{number}" for number in range(100)]
-        size = "SELECT pg_indexes_size('streams')"
         async with opened(url) as store:
             await asyncio.gather(*(fill(store, stream_id) for stream_id in ids))
-            before = await db.fetchval(size)
             for seq in range(60):
                 assert await store.write([appending(s, segment(seq)) for s in ids]) == {}
-            assert await db.fetchval(size) == before
+        hot = (
+            "SELECT n_tup_hot_upd + 1 FROM pg_stat_user_tables "
+            "WHERE relid = 'streams'::regclass AND n_tup_upd = 6000"
+        )
+        assert await eventually(lambda: db.fetchval(hot)) > 5000
+
+    async def test_a_full_disk_is_a_full_store(self, url, db):
+        async with opened(url) as store:
+            await db.execute(
+                "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql"
+                " AS 'BEGIN RAISE disk_full; END';"
+                "CREATE TRIGGER fail BEFORE INSERT ON streams EXECUTE FUNCTION fail()"
+            )
+            with pytest.raises(StoreFull, match="disk is full"):
+                await fill(store, "s")
 
     async def test_expiry_leaves_no_row_and_no_counted_byte(self, url, db):
         tables = "streams", "segments", "garbage", "keys", "tallies"

@@ -44,7 +44,13 @@ def schema():
 
 @pytest.fixture
 def url(server, schema):
-    return f"{server.url}?schema={schema}"
+    return f"{server.url}?schema={schema}&application_name={schema}"
+
+
+@pytest.fixture
+def pooled(server, schema):
+    with pgbouncer(server, pool_size=2) as url:
+        yield f"{url}?schema={schema}"
 
 
 async def once_back(call):
@@ -80,9 +86,16 @@ def crash_and_start(server):
 
 class TestOutages:
     @pytest.mark.parametrize(
-        "fault", [PostgresServer.restart, crash_and_start, PostgresServer.kill_connections]
+        ("fault", "route"),
+        [
+            (PostgresServer.restart, "url"),
+            (crash_and_start, "url"),
+            (PostgresServer.kill_connections, "url"),
+            (PostgresServer.kill_connections, "pooled"),
+        ],
     )
-    async def test_a_stream_goes_on_whole_in_another_hub(self, server, url, fault):
+    async def test_a_stream_goes_on_whole_in_another_hub(self, server, fault, route, request):
+        url = request.getfixturevalue(route)
         sent, seen = [], []
         enough = asyncio.Event()
 
@@ -171,12 +184,12 @@ class TestVouching:
         async with Connections(url) as connections:
             assert await (await connections.open()).intact_for() > before > 0
 
-    async def test_not_for_the_time_before_a_backend_crashed(self, server, url):
+    async def test_not_for_the_time_before_a_backend_crashed(self, server, url, schema):
         """The server then recovers as after any crash, but keeps its time of start."""
         async with Connections(url) as connections:
             store = await connections.open()
             before = await store.intact_for()
-            backend = "SELECT min(pid) FROM pg_stat_activity WHERE application_name = 'midstream'"
+            backend = f"SELECT min(pid) FROM pg_stat_activity WHERE application_name = '{schema}'"
             os.kill(int(server.sql(backend)), signal.SIGKILL)
             await eventually(lambda: "reinitializing" in server.log)
             after = await once_back(store.intact_for)
@@ -231,20 +244,19 @@ class TestHints:
             for seq in (1, 2):
                 await assert_hinted(hints, "s", store.write([appending("s", segment(seq))]))
 
-    async def test_behind_pgbouncer_they_come_without_listening(self, server):
-        with pgbouncer(server) as pooled:
-            async with Connections(f"{pooled}?schema=hinted") as connections:
-                store = await connections.open()
-                await fill(store, "s")
-                await fill(store, "unwatched")
-                hints = await watching(connections, "s")
-                for seq in range(5):
-                    await assert_hinted(hints, "s", store.write([appending("s", segment(seq))]))
-                ending = store.write([forcing("unwatched", CANCELLED)])
-                await assert_hinted(hints, "unwatched", ending)
+    async def test_behind_pgbouncer_they_come_without_listening(self, pooled):
+        async with Connections(pooled) as connections:
+            store = await connections.open()
+            await fill(store, "s")
+            await fill(store, "unwatched")
+            hints = await watching(connections, "s")
+            for seq in range(5):
+                await assert_hinted(hints, "s", store.write([appending("s", segment(seq))]))
+            ending = store.write([forcing("unwatched", CANCELLED)])
+            await assert_hinted(hints, "unwatched", ending)
 
 
-async def test_behind_pgbouncer_hubs_share_streams_and_leave_no_session_state(server):
+async def test_behind_pgbouncer_hubs_share_streams_and_leave_no_session_state(server, pooled):
     async def source():
         for number in range(50):
             yield str(number)
@@ -254,16 +266,14 @@ async def test_behind_pgbouncer_hubs_share_streams_and_leave_no_session_state(se
         stream_id = await writer.start(source())
         return [event.data async for event in reader.events(stream_id)]
 
-    with pgbouncer(server, pool_size=2) as pooled:
-        url = f"{pooled}?schema=pooled"
-        async with Hub(url) as one, Hub(url) as two, Hub(url) as three:
-            pairs = [(one, two), (two, three), (three, one)] * 5
-            answers = await asyncio.gather(*(relay(*pair) for pair in pairs))
-        assert answers == [list(map(str, range(50)))] * 15
-        left = (
-            "SELECT (SELECT count(*) FROM pg_listening_channels())"
-            " + (SELECT count(*) FROM pg_prepared_statements)"
-            " + (SELECT count(*) FROM pg_settings WHERE setting <> reset_val"
-            "    AND source = 'session' AND name <> 'application_name')"
-        )
-        assert [server.sql(left, through=pooled) for _ in range(2)] == ["0", "0"]
+    async with Hub(pooled) as one, Hub(pooled) as two, Hub(pooled) as three:
+        pairs = [(one, two), (two, three), (three, one)] * 5
+        answers = await asyncio.gather(*(relay(*pair) for pair in pairs))
+    assert answers == [list(map(str, range(50)))] * 15
+    left = (
+        "SELECT (SELECT count(*) FROM pg_listening_channels())"
+        " + (SELECT count(*) FROM pg_prepared_statements)"
+        " + (SELECT count(*) FROM pg_settings WHERE setting <> reset_val"
+        "    AND source = 'session' AND name <> 'application_name')"
+    )
+    assert [server.sql(left, through=pooled.partition("?")[0]) for _ in range(2)] == ["0", "0"]

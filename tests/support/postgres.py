@@ -48,6 +48,7 @@ def _empty_cluster():
     _run(initdb, "--username=postgres", *options, directory / "data")
     # Only the superuser is trusted, so that the tests' other users need their passwords.
     (directory / "data/pg_hba.conf").write_text(
+        "local all postgres trust\n"
         "host all,replication postgres 127.0.0.1/32 trust\n"
         "host all all 127.0.0.1/32 scram-sha-256\n"
     )
@@ -101,7 +102,7 @@ class PostgresServer:
 
     def start(self):
         settings = {"listen_addresses": "127.0.0.1", "port": self.port} | self.settings
-        command = [_program("postgres"), "-D", self.data, "--unix_socket_directories="]
+        command = [_program("postgres"), "-D", self.data, "-k", self.directory]
         command += [f"--{name}={value}" for name, value in settings.items()]
         with (self.directory / "postgres.log").open("wb") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=output, **_AS_USER)
@@ -123,6 +124,18 @@ class PostgresServer:
     def restart(self):
         self.stop()
         self.start()
+
+    def restart_with_tls(self):
+        """Gives it a certificate for 127.0.0.1, whose path it returns."""
+        key, certificate = self.data / "server.key", self.data / "server.crt"
+        command = [program("openssl"), "req", "-x509", "-nodes", "-newkey", "ec"]
+        command += ["-pkeyopt", "ec_paramgen_curve:prime256v1", "-subj", "/CN=test"]
+        _run(
+            *command, "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate
+        )
+        self.settings["ssl"] = "on"
+        self.restart()
+        return certificate
 
     def promote(self):
         assert self.sql("SELECT pg_promote()") == "t"

@@ -53,6 +53,8 @@ class Database:
         """A connection to a server that takes writes and has the store."""
         try:
             connection = await asyncpg.connect(self._dsn, statement_cache_size=0)
+        except OSError:  # also a certificate that is refused, though that is a ValueError too
+            raise
         except (ValueError, OverflowError) as error:
             known = isinstance(error, asyncpg.ClientConfigurationError)
             reason = str(error) if known else "its host or port is not valid"

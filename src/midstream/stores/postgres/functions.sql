@@ -44,7 +44,8 @@ DECLARE
     freed bigint;
 BEGIN
     WITH gone AS (
-        DELETE FROM streams s WHERE key = ANY (doomed) RETURNING key, first, stream_bytes(s) AS bytes
+        DELETE FROM streams s WHERE key = ANY (doomed)
+        RETURNING key, first, stream_bytes(s) AS bytes
     ), noted AS (
         INSERT INTO garbage SELECT key, first FROM gone
     )
@@ -137,11 +138,13 @@ BEGIN
         LEFT JOIN streams s ON sha256(s.id) = sha256(w.id) AND s.deadline + s.retention > now
         LEFT JOIN LATERAL (
             SELECT * FROM segments
-            WHERE max_bytes > 0 AND w.seq < s.next AND key = s.key AND next > greatest(w.seq, s.first)
+            WHERE max_bytes > 0 AND w.seq < s.next
+                AND key = s.key AND next > greatest(w.seq, s.first)
             ORDER BY next LIMIT 1
         ) g ON true
         UNION ALL
-        SELECT p.place, p.key, p.last, g.seq, g.next, g.frames, g.sent_at, p.room - length(g.frames),
+        SELECT p.place, p.key, p.last, g.seq, g.next, g.frames, g.sent_at,
+            p.room - length(g.frames),
             NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
         FROM page p, LATERAL (
             SELECT * FROM segments WHERE key = p.key AND next > p.segment_end ORDER BY next LIMIT 1
@@ -261,9 +264,10 @@ BEGIN
     INTO applied, added, too_long, debts FROM changed;
     all_applied := cardinality(applied) = cardinality(ids);
 
-    -- In a select list, unnest passes the frames on. In FROM it would first make a copy of them all.
+    -- In a select list, unnest passes the frames on. In FROM it would first copy them all.
     INSERT INTO segments SELECT * FROM (
-        SELECT unnest(locked) AS key, unnest(seqs), unnest(ends), unnest(times), unnest(data) AS frames
+        SELECT unnest(locked) AS key, unnest(seqs), unnest(ends), unnest(times),
+            unnest(data) AS frames
     ) w WHERE frames IS NOT NULL AND (all_applied OR key = ANY (applied));
 
     -- In a full store a running stream goes on, at the cost of its own oldest events.
@@ -330,14 +334,16 @@ BEGIN
                 EXIT WHEN b.value IS NULL;
                 no_room := NOT may_grow(max_store_bytes - added);
                 EXIT WHEN no_room;
-                INSERT INTO keys VALUES (b.name, b.value, clock() + b.seconds) ON CONFLICT DO NOTHING;
+                INSERT INTO keys VALUES (b.name, b.value, clock() + b.seconds)
+                ON CONFLICT DO NOTHING;
                 CONTINUE WHEN NOT FOUND;
                 added := added + key_bytes();
             ELSIF b.value IS NULL THEN
                 DELETE FROM keys WHERE name = b.name;
                 added := added - key_bytes();
             ELSE
-                UPDATE keys SET value = b.value, expires_at = clock() + b.seconds WHERE name = b.name;
+                UPDATE keys SET value = b.value, expires_at = clock() + b.seconds
+                WHERE name = b.name;
             END IF;
             EXIT;
         END LOOP;
@@ -382,7 +388,7 @@ CREATE FUNCTION notify(channel text, payload text) RETURNS void LANGUAGE sql
 AS $$ SELECT pg_catalog.pg_notify(channel, payload) $$;
 
 -- The first row has the snapshot to pass next time. The others have what other callers committed
--- that the snapshot `seen` did not show. Unlike a counter, this misses no commit that was overtaken.
+-- that the snapshot `seen` did not show. Unlike a counter, it misses no overtaken commit.
 CREATE FUNCTION read_changes(seen text, caller bigint, watching boolean)
 RETURNS TABLE (snapshot text, watchers bytea, everyone bytea) LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -496,7 +502,8 @@ DECLARE
 BEGIN
     FOREACH name IN ARRAY ARRAY[
         'create_streams', 'write_streams', 'read_streams', 'delete_stream', 'find_streams',
-        'bind_keys', 'read_keys', 'intact_for', 'read_changes', 'put_tallies', 'read_tallies', 'sweep'
+        'bind_keys', 'read_keys', 'intact_for', 'read_changes', 'put_tallies', 'read_tallies',
+        'sweep'
     ] LOOP
         EXECUTE format(
             'ALTER FUNCTION %I SET search_path FROM CURRENT SET lock_timeout = 2000 SET jit = off
