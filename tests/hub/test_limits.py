@@ -125,7 +125,7 @@ def test_a_limit_must_be_above_zero(value):
         Hub(heartbeat=value)
 
 
-@pytest.mark.parametrize("url", ["", "memory", "postgres://user:hunter2@db/x"])
+@pytest.mark.parametrize("url", ["", "memory", "mysql://user:hunter2@db/x"])
 def test_an_unknown_store_is_refused_without_quoting_its_url(url):
     with pytest.raises(InvalidStore, match="memory://") as raised:
         Hub(url)

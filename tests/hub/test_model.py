@@ -171,7 +171,9 @@ class LogMachine(RuleBasedStateMachine):
 
 
 def test_the_log_behaves_as_its_model(new_store_url):
+    # Each example needs a store of its own, which is slow to set up on PostgreSQL.
+    examples = 5 if new_store_url().startswith("postgresql:") else 25
     run_state_machine_as_test(
         lambda: LogMachine(new_store_url()),
-        settings=settings(max_examples=25, stateful_step_count=40),
+        settings=settings(max_examples=examples, stateful_step_count=40),
     )
