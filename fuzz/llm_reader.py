@@ -1,7 +1,9 @@
 """Fuzz `midstream.llm`: python fuzz/llm_reader.py -max_total_time=120
 
-Only a `MidstreamError` may come out, the deltas must add up to the message, and the result may not
-depend on how the bytes were cut. Random bytes are seldom JSON, so most of an input chooses payloads
+Only a `MidstreamError` may come out, the deltas must add up to the message, a call that is done
+must have JSON, and the result may not depend on how the bytes were cut.
+
+Random bytes are seldom JSON, so most of an input chooses payloads
 of one dialect and damages them.
 """
 
@@ -30,6 +32,10 @@ def anthropic(kind, **members):
 
 def gemini(**part):
     return {"candidates": [{"index": 0, "content": {"parts": [part]}, "finishReason": None}]}
+
+
+def step(kind, **members):
+    return {"event_type": f"step.{kind}", "index": 0, **members}
 
 
 CALL = {"type": "function_call", "id": "i", "call_id": "a", "name": "f", "arguments": "{}"}
@@ -80,9 +86,29 @@ PAYLOADS = [
         gemini(functionCall={}),
         {"promptFeedback": {"blockReason": "SAFETY"}, "usageMetadata": USAGE, "error": None},
     ],
+    [
+        {"event_type": "interaction.created", "interaction": {"id": "i", "model": "m"}},
+        *(
+            step("start", step={"type": kind, "name": "f", "content": [{"text": "a"}]})
+            for kind in ("model_output", "thought", "function_call", "google_search_call")
+        ),
+        step("delta", delta={"type": "text", "text": "a", "annotations": [{}]}),
+        step("delta", delta={"type": "thought_summary", "content": {"text": "a"}}),
+        step("delta", delta={"type": "arguments_delta", "arguments": "{}"}),
+        step("stop", usage=USAGE),
+        {"event_type": "interaction.completed", "interaction": {"status": "completed"}},
+    ],
 ]
 ODD_VALUES = [None, True, 0, 1, -1, 2**70, float("inf"), "", "\ud83d", "\ude42", [], [None], {}]
-PREFIXES = [b"data: ", b"data: ", b"id: 1\ndata: ", b"data:", b"event: error\ndata: ", b"error: "]
+PREFIXES = [
+    b"data: ",
+    b"data: ",
+    b"id: 1\ndata: ",
+    b"data:",
+    b"event: error\ndata: ",
+    b"error: ",
+    b" data: ",
+]
 
 
 def damaged(value, choices):
@@ -108,7 +134,11 @@ def outcome(chunks):
         deltas = [event for event in events if isinstance(event, llm.OutputTextDelta)]
         assert "".join(e.delta for e in deltas if e.choice == message.choice) == message.text
         assert error or message.error is None
+        message.to_turn()
         for call in message.tool_calls:
+            if call.done:
+                assert call.name
+                json.loads(call.arguments or "{}")
             with suppress(MidstreamError):
                 call.partial_arguments()
     msgspec.json.encode((events, stream.messages))

@@ -3,22 +3,20 @@
 import re
 from typing import Final
 
-import msgspec
-
 from midstream.a2a._reader import Reader
 from midstream.a2a.types import TaskEvent
 from midstream.sse.payload_reader import EndingCheck
+from midstream.sse.payloads import is_json
 
 # Most events begin so, with or without a JSON-RPC envelope.
 _ARTIFACT_UPDATE: Final = re.compile(rb'\{[^{]*(?:\{[^{]*)?"artifact(?:Update)?": ?\{')
-_validate: Final = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class _ForgetfulReader(Reader):
     """Keeps no task. Of an artifact update it only checks that it is JSON, not its members."""
 
     def _read(self, payload: bytes, events: list[TaskEvent]) -> None:
-        if _ARTIFACT_UPDATE.match(payload) and b'"final"' not in payload and _is_json(payload):
+        if _ARTIFACT_UPDATE.match(payload) and payload.find(b'"final"') < 0 and is_json(payload):
             self._began = True
             self._end.see("artifactUpdate", {})
         else:
@@ -40,11 +38,3 @@ class TaskCheck(EndingCheck[TaskEvent]):
     def over(self) -> bool:
         """Whether the turn has ended."""
         return self._reader._end.reached
-
-
-def _is_json(payload: bytes) -> bool:
-    try:
-        _validate(payload)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True

@@ -10,15 +10,18 @@ import json
 import re
 from typing import Any, Final
 
-import msgspec
-
 from midstream.llm._values import Json, as_object
-from midstream.sse.payloads import DECODING_ERRORS, json_or_none, to_payload
+from midstream.sse.payloads import (
+    DECODING_ERRORS,
+    find_json_fault,
+    is_json,
+    json_or_none,
+    to_payload,
+)
 
 _PLACEHOLDERS: Final = ("", "{}")
 _MAX_PLACEHOLDER_LENGTH: Final = 16
 
-_validate: Final = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_next: Final = json.JSONDecoder().raw_decode
 _SPACE: Final = re.compile(r"\s*")
 _NESTING_MARK: Final = re.compile(r'\\.?|["{}]', re.DOTALL)
@@ -89,7 +92,7 @@ class Arguments(Fragments):
         text = self.text()
         if not text.strip():
             return ""
-        fault = _find_fault(text)
+        fault = find_json_fault(text)
         if fault is None:
             return text
         if may_be_cut and "truncated" in fault:
@@ -106,10 +109,6 @@ def arguments_of(text: str) -> Arguments:
 
 def is_placeholder(text: str) -> bool:
     return len(text) <= _MAX_PLACEHOLDER_LENGTH and "".join(text.split()) in _PLACEHOLDERS
-
-
-def is_json(text: str) -> bool:
-    return _find_fault(text) is None
 
 
 def covers(text: str, other: str) -> bool:
@@ -144,15 +143,6 @@ def _close(text: str, nest: tuple[str, Any] | None) -> Json:
         closer, nest = nest
         parts.append(closer)
     return as_object(json_or_none(to_payload("".join(parts))))
-
-
-def _find_fault(text: str) -> str | None:
-    try:
-        # JSON allows the escape of a lone surrogate, which msgspec does not.
-        _validate(text.replace("\\ud", "\\u0").replace("\\uD", "\\u0"))
-    except DECODING_ERRORS as error:
-        return str(error)
-    return None
 
 
 def _last_version(fragments: list[str]) -> str:

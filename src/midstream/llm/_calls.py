@@ -18,7 +18,6 @@ from midstream.llm._arguments import (
     Fragments,
     arguments_of,
     covers,
-    is_json,
     is_placeholder,
 )
 from midstream.llm._message import ToolCall
@@ -29,7 +28,7 @@ from midstream.llm.events import (
     FunctionCallArgumentsDone,
     FunctionCallStarted,
 )
-from midstream.sse.payloads import quote
+from midstream.sse.payloads import is_json, quote
 
 MAX_CALLS: Final = 100_000
 
@@ -217,6 +216,9 @@ class Calls:
 
     def close_all(self, events: Events, *, finished: bool, cut_short: bool) -> None:
         """End the answer, which the model `finished`, or which a limit or a filter `cut_short`."""
+        self._by_label.clear()
+        if not self._pending:
+            return
         for call in list(self._pending):
             if call.state is CallState.HELD:
                 self._release(call, not finished, events)
@@ -232,7 +234,6 @@ class Calls:
             if not call.arguments.size:
                 self.extend(call, call.initial, events)
             self.give_up(call, CallState.BROKEN)
-        self._by_label.clear()
 
     def _list(self, call: DraftCall) -> None:
         call.position, call.state, call.original = len(self.listed), CallState.OPEN, None

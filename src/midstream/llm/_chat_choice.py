@@ -65,12 +65,14 @@ class ChoiceReader:
     def read(self, delta: Json, answer: Dialect, events: Events) -> bool:
         """Read any delta. Return whether it holds anything that no event gives."""
         text_of = answer.text_of
-        first, second = [_join_parts(delta.get(name), text_of) for name in _REASONING_MEMBERS]
+        first = _join_parts(delta.get("reasoning_content"), text_of)
+        second = _join_parts(delta.get("reasoning"), text_of)
         self._read_reasoning((first, second), delta.get("reasoning_details"), events)
         unmodelled = False
         for part in _as_parts(delta.get("content")):
             unmodelled |= self._read_part(part, text_of, events)
-        self.choice.refusal.add(text_of(_unless_false(delta.get("refusal"))), events)
+        if refusal := delta.get("refusal"):
+            self.choice.refusal.add(text_of(refusal), events)
         calls = expect_objects(delta.get("tool_calls"))
         if not calls and delta.get("function_call"):
             calls, self._has_legacy_call = [{"index": 0, "function": delta["function_call"]}], True
@@ -235,19 +237,16 @@ def _finish_part(part: Json) -> Json:
 
 def _as_parts(content: Any) -> list[Json]:
     """Content is a string, a part, or a list of either."""
-    if content is None:
+    if content is None or content == "":
         return []
     parts = content if type(content) is list else [content]
     return [part if type(part) is dict else {"text": part} for part in parts]
 
 
 def _join_parts(content: Any, text_of: Callable[[Any], str]) -> str:
-    return "".join([text_of(part.get("text")) for part in _as_parts(_unless_false(content))])
-
-
-def _unless_false(value: Any) -> Any:
-    """`false`, `[]` and `{}` stand for nothing, but 0 is a digit."""
-    return value if value or type(value) in (int, float) else None
+    if content is None or content is False:
+        return ""
+    return "".join([text_of(part.get("text")) for part in _as_parts(content)])
 
 
 def _continues(entry: Piece, fragment: Json) -> bool:

@@ -39,6 +39,8 @@ from midstream.sse.payloads import DONE, error_message, has_error, is_error, loa
 
 # Providers allow 128, and each one costs far more memory than the bytes that name it.
 MAX_CHOICES: Final = 1024
+# Each end mark inside a call has its arguments parsed. After this many, only a stop reason will do.
+_MAX_DOUBTFUL_MARKS: Final = 8
 
 _CUT_SHORT: Final = (StopReason.LENGTH, StopReason.CONTENT_FILTER, StopReason.ERROR)
 _FINISHED: Final = (StopReason.STOP, StopReason.TOOL_USE)
@@ -84,7 +86,8 @@ class Dialect:
         self._begun_at = 0
         self._marked_at = -1
         self._concluded_at = -1
-        self._mark_was_early = False
+        self._mark_holds = False
+        self._doubtful_marks = 0
 
     # What each dialect defines.
 
@@ -209,9 +212,10 @@ class Dialect:
     # Ending.
 
     def extent(self) -> int:
-        if not self.choices:
-            return self.first.extent()
-        return sum([choice.extent() for choice in self.choices.values()])
+        extent = 0
+        for choice in self.choices.values() or (self.first,):
+            extent += choice.extent()
+        return extent
 
     def is_marked(self) -> bool:
         """Whether an end mark came, and no content after it."""
@@ -219,33 +223,31 @@ class Dialect:
 
     def is_whole(self) -> bool:
         """Whether the answer is whole if the bytes stop here, between two frames."""
-        going = self._still_going()
-        return not going or (self.is_marked() and not any(c.calls.any_cut() for c in going))
+        return (self._mark_holds and self.is_marked()) or not self._still_going()
 
     def mark_end(self, events: Events) -> None:
         """Read an end mark. If a call could take more, `finish` must show that no more came."""
         self.saw_end_mark = True
         self._marked_at = self.extent()
-        going = self._still_going()
-        if going and not self._mark_was_early:
-            unsure = any(choice.calls.could_take_more() for choice in going)
-            self._mark_was_early = unsure or not self.is_whole()
-        if not (going and self._mark_was_early):
+        going = [choice.calls for choice in self._still_going()]
+        is_believed = not going or self._doubtful_marks < _MAX_DOUBTFUL_MARKS
+        self._mark_holds = is_believed and not any(calls.any_cut() for calls in going)
+        if self._mark_holds and not any(calls.could_take_more() for calls in going):
             self.conclude(events)
+        else:
+            self._doubtful_marks += 1
 
     def conclude(self, events: Events) -> None:
         """Close the calls of a whole answer, and give its last event."""
-        if self._concluded_at == self.extent():
+        if self.error is not None or self._concluded_at == self.extent():
             return
-        reasons = [self._reason_that_holds(choice) for choice in self.in_order()]
-        self.flush(events)
-        if self.error is None:
-            for choice, reason in zip(self.in_order(), reasons, strict=True):
-                finished, cut_short = reason in _FINISHED, reason in _CUT_SHORT
-                choice.calls.close_all(events, finished=finished, cut_short=cut_short)
+        for choice, reason in [(each, self._reason_that_holds(each)) for each in self.in_order()]:
+            choice.flush(events)
+            finished, cut_short = reason in _FINISHED, reason in _CUT_SHORT
+            choice.calls.close_all(events, finished=finished, cut_short=cut_short)
         self._marked_at = self._concluded_at = self.extent()
-        if self.error is None:
-            events.append(self.last_event())
+        self._mark_holds = True
+        events.append(self.last_event())
 
     def flush(self, events: Events) -> None:
         for choice in self.in_order():

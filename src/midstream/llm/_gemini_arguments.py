@@ -5,8 +5,8 @@ from io import StringIO
 from typing import Any, Final
 
 from midstream.errors import InvalidPayload
-from midstream.llm._values import Json, as_text, mend_text, to_json
-from midstream.sse.payloads import load_json, quote, to_payload
+from midstream.llm._values import Json, as_text, to_json
+from midstream.sse.payloads import load_json, mend_text, quote, to_payload
 
 _STEP: Final = re.compile(
     r"""\.(?P<name>[^.\[]+)

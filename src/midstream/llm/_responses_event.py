@@ -2,9 +2,8 @@
 
 from midstream.errors import MidstreamError
 from midstream.llm import _responses
-from midstream.llm._arguments import is_json
 from midstream.llm._dialect import reports_error
-from midstream.llm._values import Json, as_integer, as_label, as_object, mend_text
+from midstream.llm._values import Json, as_integer, as_label, as_object
 from midstream.llm.events import (
     Events,
     FunctionCallArgumentsDelta,
@@ -18,7 +17,14 @@ from midstream.llm.events import (
     ResponseError,
     ResponsesEvent,
 )
-from midstream.sse.payloads import DECODING_ERRORS, error_message, load_json, to_payload
+from midstream.sse.payloads import (
+    DECODING_ERRORS,
+    error_message,
+    is_json,
+    load_json,
+    mend_text,
+    to_payload,
+)
 
 _TEXT_EVENTS: dict[str, type[OutputTextDelta | RefusalDelta | ReasoningDelta]] = {
     _responses.TEXT_DELTA: OutputTextDelta,

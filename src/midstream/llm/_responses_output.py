@@ -4,8 +4,9 @@ from typing import Final
 
 from midstream.llm._calls import CallState, DraftCall
 from midstream.llm._draft import Choice, GrowingText, Piece
-from midstream.llm._values import Json, as_arguments, as_label, as_objects, as_text, mend_text
+from midstream.llm._values import Json, as_arguments, as_label, as_objects, as_text
 from midstream.llm.events import Events
+from midstream.sse.payloads import mend_text
 
 _FUNCTION_CALL: Final = "function_call"
 _CUSTOM_CALL: Final = "custom_tool_call"
@@ -26,8 +27,9 @@ class Output:
         self._by_index: dict[int | None, DraftCall] = {}
         self._by_item_id: dict[str, DraftCall] = {}
         self._item_ids: dict[DraftCall, str] = {}
-        # The calls whose arguments the provider has stated in full, and those whose item it has.
-        self._stated: set[DraftCall] = set()
+        self._by_call_id: dict[str, DraftCall] = {}
+        # The calls whose arguments the provider has yet to state in full, and the finished items.
+        self._unstated: set[DraftCall] = set()
         self._closed: set[DraftCall] = set()
         self._kinds_closed: set[str] = set()
         # The finished items and the calls, each with its output index.
@@ -85,12 +87,12 @@ class Output:
     def close(self, output: list[Json], events: Events) -> None:
         """Read the last event's items. Some servers give them only there, and others not there."""
         streamed = frozenset(self._kinds_closed)
-        by_call_id = {call.id: call for call in self._item_ids}
         unseen = sum(item.get("type") == _FUNCTION_CALL for item in output) - len(self._item_ids)
         for index, item in enumerate(output):
             kind = as_label(item.get("type"))
-            call = by_call_id.get(as_label(item.get("call_id"))) if kind == _FUNCTION_CALL else None
-            if call and len(by_call_id) == len(self._item_ids):
+            call_id = as_label(item.get("call_id"))
+            call = self._by_call_id.get(call_id) if kind == _FUNCTION_CALL else None
+            if call and len(self._by_call_id) == len(self._item_ids):
                 if call.is_pending():
                     self._close_call(call, item, events)
             elif kind not in streamed:
@@ -99,7 +101,7 @@ class Output:
                 self._close_call(self._new_call(index, item, events), item, events)
 
     def have_calls_ended(self) -> bool:
-        return all(call in self._stated or not call.is_pending() for call in self._item_ids)
+        return not self._unstated
 
     def items(self) -> list[Json]:
         """The finished items, in the provider's order."""
@@ -135,6 +137,8 @@ class Output:
         call = self._choice.calls.begin(labels[0], labels[1], labels[2], like)
         self._choice.calls.announce(call, events)
         self._by_index[index] = self._by_index[None] = call
+        self._by_call_id[call.id] = call
+        self._unstated.add(call)
         self._item_ids[call] = item_id = as_label(item.get("id"))
         if item_id:
             self._by_item_id[item_id] = call
@@ -143,12 +147,14 @@ class Output:
         return call
 
     def _restate(self, call: DraftCall, item: Json, events: Events) -> None:
-        self._stated.add(call)
+        self._unstated.discard(call)
         self._choice.calls.restate(call, mend_text(as_arguments(item.get("arguments"))), events)
 
     def _close_call(self, call: DraftCall, item: Json, events: Events) -> None:
         self._closed.add(call)
+        self._by_call_id.pop(call.id, None)
         call.id = as_label(item.get("call_id")) or call.id
+        self._by_call_id[call.id] = call
         call.namespace = as_label(item.get("namespace")) or call.namespace
         if name := as_label(item.get("name")):
             call.name.replace(name)

@@ -8,19 +8,13 @@ from typing import Any, Final, TypeAlias
 import msgspec
 
 from midstream.errors import InvalidPayload
+from midstream.sse.payloads import mend_text
 
 Json: TypeAlias = dict[str, Any]
 # The name of a member, or of a member and a member of that.
 Place: TypeAlias = str | tuple[str, str]
 
 _MAX_INTEGER_DIGITS: Final = 18
-
-
-def mend_text(text: str) -> str:
-    """Join the surrogate pairs in `text`, and replace lone surrogates with U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def split_half(text: str) -> tuple[str, str]:

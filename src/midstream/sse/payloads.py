@@ -24,6 +24,7 @@ LARGE_PAYLOAD_BYTES: Final = 2 * MAX_CONTAINERS
 _MESSAGE_MEMBERS: Final = ("message", "error", "detail", "msg", "error_msg", "errors")
 
 _decode_json: Final = msgspec.json.Decoder().decode
+_validate_json: Final = msgspec.json.Decoder(msgspec.Raw).decode
 _UP_TO_CONTAINER: Final = re.compile(rb'(?:[^"{[]++|"(?:[^"\\]++|\\.)*+")*+[{[]', re.DOTALL)
 
 _STANDARD_LINE: Final = re.compile(rb"(?:data|event|id|retry|error):")
@@ -90,6 +91,32 @@ def load_json(payload: bytes, decode: Callable[[bytes], Any] = _decode_json) -> 
         raise InvalidPayload(f"an event's data is nested too deeply: {quote(payload)}") from None
     except ValueError as error:
         raise InvalidPayload(f"an event's data is not JSON ({error}): {quote(payload)}") from None
+
+
+def mend_text(text: str) -> str:
+    """Join the surrogate pairs in `text`, and replace lone surrogates with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def find_json_fault(text: str | bytes) -> str | None:
+    """What keeps `text` from being JSON by the standard, found without building its value."""
+    try:
+        _validate_json(text)
+        return None
+    except DECODING_ERRORS:
+        pass
+    try:
+        # The standard allows the escape of a lone surrogate, which msgspec does not.
+        _validate_json(to_payload(text).replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0"))
+    except DECODING_ERRORS as error:
+        return str(error)
+    return None
+
+
+def is_json(text: str | bytes) -> bool:
+    return find_json_fault(text) is None
 
 
 def check_size(payload: bytes) -> None:
