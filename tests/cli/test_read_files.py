@@ -7,6 +7,8 @@ import tracemalloc
 import pytest
 
 from tests.cli.reading import COMMAND, DONE, agent, call, chat, on_terminal, read
+from tests.formats.test_answers import AG_UI, AI_SDK
+from tests.llm.streams import body
 from tests.support.environment import shared, shared_names
 from tests.support.models import FRAMES, TEXT, WORDS, chat_frames
 
@@ -210,6 +212,48 @@ def test_every_recording_gives_its_text_and_status(folder):
         assert {text.exit_code, message.exit_code, events.exit_code} == {int(failed)}, name
         assert text.stdout.startswith(expected["text"]), name
         assert json.loads(message.stdout)["text"] == expected["text"], name
+
+
+@pytest.mark.parametrize("name", shared_names("reported/*.sse"))
+def test_every_reported_stream_gives_its_result_or_names_the_cause(name, monkeypatch):
+    path = shared(name)
+    expected = json.loads((path.parent / "expected.json").read_bytes())[path.name]
+    result = read(path, "--json")
+    monkeypatch.setattr("midstream.cli._sources.CHUNK_BYTES", 3)
+    assert read(path, "--json").output == result.output
+    if (words := expected.pop("or_error_says", None)) and words in result.stderr:
+        assert result.exit_code == 1
+        return
+    message = json.loads(result.stdout)
+    if "tool_calls" in expected:
+        assert all(call["done"] for call in message["tool_calls"])
+        message["tool_calls"] = [
+            {"name": call["name"], "arguments": json.loads(call["arguments"])}
+            for call in message["tool_calls"]
+        ]
+    assert {member: message[member] for member in expected} == expected
+    assert result.exit_code == (expected["ending"] != "complete")
+
+
+@pytest.mark.parametrize("run", [AI_SDK, AG_UI], ids=["AI SDK", "AG-UI"])
+def test_it_reads_the_formats_for_user_interfaces(saved, run):
+    result = read(saved(body(*run)))
+    assert (result.exit_code, result.stdout) == (0, 'Hi!\nlook({"a":1})\n')
+    assert "truncated" in one_line(read(saved(body(*run[:-1]))))
+
+
+def test_a_terminal_shows_repaired_arguments_and_hosted_calls(saved):
+    custom = {"tool_calls": [{"index": 1, "custom": {"name": "sh", "input": "ls"}}]}
+    stream = chat(call(0, "{}", "f"), call(0, '{"a":1}'), custom, finish="tool_calls")
+    output = on_terminal(saved(stream), NO_COLOR="1")
+    assert 'Hosted call: sh ls\n\nCall 1, in the end: f {"a":1}\n' in output
+
+
+def test_it_does_not_wait_for_a_pipe_that_stays_open():
+    with subprocess.Popen([*COMMAND, "-"], stdin=-1, stdout=-1) as process:
+        process.stdin.write(chat({"content": "a"}) + DONE)
+        process.stdin.flush()
+        assert (process.wait(30), process.stdout.read()) == (0, b"a\n")
 
 
 def test_memory_follows_the_answer_and_not_the_file(saved):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import signal
@@ -5,7 +6,7 @@ import subprocess
 
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from midstream.asgi import Resumable
@@ -46,7 +47,17 @@ def other_server():
         body = "".join(f"id: {number}\ndata: {number}\n\n" for number in range(first, 50))
         return Response(body, media_type="text/event-stream")
 
+    async def lingering(request):
+        async def frames():
+            yield WHOLE.replace(request.query_params.get("without", "").encode(), b"")
+            while True:
+                await asyncio.sleep(float(request.query_params["heartbeat"]))
+                yield b": still here\n\n"
+
+        return StreamingResponse(frames(), media_type="text/event-stream")
+
     routes = [
+        Route("/lingering", lingering),
         Route("/echo", echo, methods=["GET", "POST"]),
         Route("/numbers", numbers),
         Route("/file", Response(WHOLE, media_type="application/octet-stream")),
@@ -101,6 +112,17 @@ def test_a_cut_that_cannot_be_resumed_repeats_nothing(model, options):
     assert TEXT.startswith(result.stdout.rstrip())
     assert re.fullmatch("midstream: the stream was cut.*\n", result.stderr)
     assert model.calls.total() == 1
+
+
+@pytest.mark.parametrize(
+    "query", ["heartbeat=3600", "heartbeat=0.01", "heartbeat=3600&without=data:%20[DONE]"]
+)
+def test_it_does_not_wait_for_a_server_that_keeps_its_connection_open(
+    other_server, query, monkeypatch
+):
+    monkeypatch.setattr("midstream.cli._reading.WAIT_AFTER_STOP_REASON", 0.1)
+    result = read(f"{other_server}/lingering?{query}")
+    assert (result.exit_code, result.stdout) == (0, TEXT + "\n")
 
 
 def test_a_recording_on_a_static_server_is_read(other_server):

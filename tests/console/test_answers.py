@@ -6,11 +6,21 @@ from contextlib import suppress
 import pytest
 
 from midstream import a2a, llm
-from midstream.errors import MidstreamError
+from midstream.errors import MidstreamError, StreamEnded
 from midstream.sse import decode, encode
 from tests.console.streams import STOP, call, chat, shown, updates
-from tests.hub.support import write
 from tests.support.environment import shared, shared_names
+
+
+async def write(hub, values, *, singly=False):
+    """Write a stream, which the hub fails if its events do not make a whole answer."""
+    with suppress(StreamEnded):
+        async with hub.writer() as writer:
+            for value in values:
+                await writer.send(value)
+                if singly:
+                    await writer.flush()
+    return writer.stream_id
 
 
 @pytest.fixture
@@ -85,16 +95,16 @@ async def test_an_agents_task_has_its_progress_artifacts_and_message(fold):
 @pytest.mark.parametrize(
     ("rest", "problem"),
     [
-        ([], "The answer is truncated"),
-        ([{"error": {"message": "Overloaded"}}], "The source reported an error: Overloaded"),
-        (["{broken", chat("lost"), STOP], "The rest cannot be read as an answer"),
+        ([], "truncated: the stream stopped"),
+        ([{"error": {"message": "Overloaded"}}], "the stream failed: Overloaded"),
+        (["{broken", chat("lost"), STOP], "an event's data is not JSON"),
     ],
 )
+@pytest.mark.parametrize("hub", [{"check_endings": False}], indirect=True)
 async def test_an_answer_that_is_not_whole_says_why(fold, rest, problem):
     received = await fold([chat("So far"), *rest])
     assert shown(received) == [("", "So far")]
     assert received[-1]["problem"].startswith(problem)
-    assert received[-1]["ending"]["state"] == "completed"
 
 
 @pytest.mark.parametrize("payloads", [[], ["tick", "tock"], [{"done": 0.5}], [[1], "x" * 10**5]])

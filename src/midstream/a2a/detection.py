@@ -1,23 +1,22 @@
 """Tell an agent's stream from a model's."""
 
-from contextlib import suppress
-
-from midstream.a2a.versions import unwrap
+from midstream.a2a.versions import Json, unwrap
 from midstream.errors import MidstreamError
 from midstream.sse.fields import frame_payload
 from midstream.sse.framing import Framer
-from midstream.sse.payloads import load_json
+from midstream.sse.payloads import MAX_EVENT_LINES, json_or_none, mend
 
 # Comments and pings may come first, but a stream that has no more to say is not kept in memory.
 MAX_PREAMBLE_BYTES = 64 * 1024
 
 
 class Detector:
-    """Keeps the first `chunks` of a stream, until one of its events shows `is_agent`."""
+    """Keeps the first `chunks` of a stream, until an event says anything: the `first`."""
 
     def __init__(self) -> None:
         self.chunks: list[bytes] = []
         self.is_agent = False
+        self.first: Json = {}
         self._framer = Framer()
         self._preamble = 0
 
@@ -35,11 +34,13 @@ class Detector:
         any(map(self._decides, self._framer.finish()))
 
     def _decides(self, frame: bytes) -> bool:
-        with suppress(MidstreamError):
-            value = load_json(frame_payload(frame) or frame)
+        if frame.count(b"\n") >= MAX_EVENT_LINES:
+            return True  # The reader will refuse it.
+        for mended in mend(frame).split(b"\n\n"):
+            value = json_or_none(frame_payload(mended) or mended)
             if isinstance(value, dict) and value and value.get("type") != "ping":
                 # Anthropic's first event has a `message` too, but A2A's events have no `type`.
                 is_event = "type" not in value and "choices" not in value and bool(unwrap(value))
-                self.is_agent = "jsonrpc" in value or is_event
+                self.is_agent, self.first = "jsonrpc" in value or is_event, value
                 return True
         return False

@@ -61,8 +61,9 @@ def read(
 ) -> None:
     """Print the answer in a model's or an agent's stream as it arrives.
 
-    It reads Chat Completions, Responses, Anthropic, Gemini and A2A streams, and with --events any
-    event stream. A stream from a URL is resumed when it is cut.
+    It reads OpenAI's, Anthropic's and Google's formats, A2A, the AI SDK's UI messages and AG-UI,
+    and with --events any event stream.
+    A stream from a URL is resumed when it is cut.
 
     The exit status is 0 for a complete stream, 1 for a failed, truncated or unreadable one, and 2
     for wrong usage.

@@ -4,17 +4,18 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 import time
 from contextlib import closing
-from typing import Any, Literal
+from typing import Literal
 
-from midstream.a2a.detection import Detector
-from midstream.cli._answers import AgentAnswer, Answer, ModelAnswer
+from midstream.cli._answers import MessageDisplay, TaskDisplay, as_json, summarise
 from midstream.cli._listing import Listing
 from midstream.cli._screen import Screen
-from midstream.cli._sources import Source, Unreadable
-from midstream.errors import MidstreamError, MissingExtra, StreamFailed, StreamTruncated
+from midstream.cli._sources import Source, Unreadable, next_before
+from midstream.errors import MidstreamError, MissingExtra, StreamFailed
+from midstream.formats.answers import AnswerFold, Edit, describe
 
 Mode = Literal["text", "json", "events"]
 
@@ -23,6 +24,12 @@ INTERRUPTED = 130
 BROKEN_PIPE = 141
 # Tokens that come in less time than this were not waited for, so they have no rate.
 _SHORTEST_GENERATION = 0.05
+# How long to wait for a source that stays open although its answer is whole. Usage or an error may
+# follow an end mark at once. A stop reason alone can also come in mid-answer, and so gets longer.
+WAIT_AFTER_END_MARK = 0.5
+WAIT_AFTER_STOP_REASON = 3.0
+# Anything else that arrives starts that wait anew.
+_HEARTBEAT = re.compile(rb"\s*+(?::|\Z)|.{0,40}(?:ping|heartbeat|keep.?alive)", re.DOTALL)
 
 
 def read_stream(source: Source, mode: Mode, quiet: bool) -> int:
@@ -51,21 +58,20 @@ class Reading:
         self._mode = mode
         self._screen = screen
         self._quiet = quiet
-        self._detector = Detector()
-        self._answer: Answer[Any] | None = None
+        self._fold = AnswerFold()
+        self._display: MessageDisplay | TaskDisplay | None = None
         self._listing = Listing(screen) if mode == "events" else None
-        # With --events, an answer that cannot be read is no reason to stop.
-        self._answer_error: MidstreamError | None = None
         self._started = time.monotonic()
         self._first_content: float | None = None
+        # Since when the answer has been whole with nothing more coming; `None` while it is not.
+        self._whole_since: float | None = None
 
     def run(self) -> int:
-        problem: BaseException | None = None
+        problem: MidstreamError | KeyboardInterrupt | None = None
         try:
             with closing(self._source.chunks(self._inform)) as chunks:
-                for chunk in chunks:
+                while (chunk := next_before(self._deadline(), chunks)) is not None:
                     self._push(chunk)
-                    self._screen.flush()
             self._finish()
         except MissingExtra:
             raise
@@ -80,92 +86,86 @@ class Reading:
         self._screen.report(self._describe(problem) + (facts and f" ({facts})"), error=True)
         return INTERRUPTED if isinstance(problem, KeyboardInterrupt) else 1
 
+    def _deadline(self) -> float | None:
+        if self._whole_since is None or not self._source.is_live:
+            return None
+        wait = WAIT_AFTER_END_MARK if self._fold.marked else WAIT_AFTER_STOP_REASON
+        return self._whole_since + wait
+
     def _push(self, chunk: bytes) -> None:
         if self._listing:
             self._listing.push(chunk)
-        if self._answer:
-            self._feed(self._answer, chunk)
-        elif self._detector.push(chunk):
-            self._begin()
+        edits = self._fold.push(chunk)
+        self._show(edits)
+        # With --events, an answer that cannot be read is no reason to stop.
+        if self._fold.error and not self._listing:
+            raise self._fold.error
+        self._screen.flush()
+        if not self._fold.whole:
+            self._whole_since = None
+        elif edits or self._whole_since is None or not _HEARTBEAT.match(chunk):
+            self._whole_since = time.monotonic()
 
-    def _begin(self) -> Answer[Any]:
-        screen = self._screen if self._mode == "text" else None
-        is_agent = self._detector.is_agent
-        self._answer = (
-            AgentAnswer(screen, self._source.is_live) if is_agent else ModelAnswer(screen)
-        )
-        chunks, self._detector = self._detector.chunks, Detector()
-        for chunk in chunks:
-            self._feed(self._answer, chunk)
-        return self._answer
-
-    def _feed(self, answer: Answer[Any], chunk: bytes | None) -> None:
-        """Give the answer its next bytes, or for `None` its end."""
-        if self._answer_error:
+    def _show(self, edits: list[Edit]) -> None:
+        if self._fold.begun and self._first_content is None:
+            self._first_content = time.monotonic()
+        if self._mode != "text" or not self._fold.recognised:
             return
-        try:
-            answer.finish() if chunk is None else answer.push(chunk)
-        except MidstreamError as error:
-            if not self._listing:
-                raise
-            self._answer_error = error
-        finally:
-            if answer.begun and self._first_content is None:
-                self._first_content = time.monotonic()
+        if self._display is None and (task := self._fold.task):
+            self._display = TaskDisplay(self._screen, task, self._source.is_live)
+        elif self._display is None:
+            self._display = MessageDisplay(self._screen, self._fold)
+        for edit in edits:
+            self._display.show(edit)
 
     def _finish(self) -> None:
         if self._source.exhausted:
             if self._listing:
                 return
             raise Unreadable("the stream has ended, and the server has nothing left of it (204)")
-        if self._answer is None:
-            self._detector.finish()
-        answer = self._answer or self._begin()
-        self._feed(answer, None)
+        self._show(self._fold.finish())
+        error = self._fold.error
         if self._listing:
             self._listing.finish()
             # An event stream of no known kind has no end marker to miss.
-            is_generic = self._listing.count and not answer.recognised
-            error = self._answer_error
-            if error and (isinstance(error, StreamFailed) or not is_generic):
-                raise error
+            if self._listing.count and not (
+                self._fold.recognised or isinstance(error, StreamFailed)
+            ):
+                return
+        if error:
+            raise error
 
     def _print_rest(self, problem: BaseException | None) -> None:
-        answer = self._answer
-        if answer and self._mode == "text":
-            answer.show_rest(self._screen)
-        elif answer and self._mode == "json":
-            message = answer.as_json()
-            if answer.recognised or message["error"]:
-                message["ending"] = _ending(problem)
-                for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(message):
-                    self._screen.write_json(piece)
-                self._screen.write_json("\n")
+        if self._display:
+            self._display.show_rest()
+        elif self._mode == "json" and (
+            self._fold.recognised or isinstance(self._fold.error, StreamFailed)
+        ):
+            message = as_json(self._fold) | {"ending": _ending(problem)}
+            for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(message):
+                self._screen.write_json(piece)
+            self._screen.write_json("\n")
         self._screen.end_line()
         self._screen.flush()
 
-    def _describe(self, problem: BaseException) -> str:
+    def _describe(self, problem: MidstreamError | KeyboardInterrupt) -> str:
         if isinstance(problem, KeyboardInterrupt):
             return "interrupted"
-        if isinstance(problem, StreamFailed):
-            return f"the stream failed: {problem}"
-        is_known = bool(self._listing and self._listing.count)
-        if self._answer and not (
-            is_known or self._answer.recognised or isinstance(problem, Unreadable)
-        ):
-            kind = "an" if self._listing else "a model's or an agent's"
-            return f"not {kind} event stream: {problem}"
-        return f"truncated: {problem}" if isinstance(problem, StreamTruncated) else str(problem)
+        is_known = self._fold.recognised or bool(self._listing and self._listing.count)
+        if is_known or isinstance(problem, StreamFailed | Unreadable):
+            return describe(problem)
+        kind = "an" if self._listing else "a model's or an agent's"
+        return f"not {kind} event stream: {problem}"
 
     def _facts(self) -> list[str]:
         generation, facts = None, []
         if self._source.is_url and self._first_content is not None:
             facts.append(f"first token after {self._first_content - self._started:.2f} s")
-            elapsed = time.monotonic() - self._first_content
+            elapsed = (self._whole_since or time.monotonic()) - self._first_content
             generation = elapsed if elapsed >= _SHORTEST_GENERATION else None
         if count := self._source.reconnections:
             facts.append(f"{count} reconnection{'s' * (count > 1)}")
-        return [*(self._answer.facts(generation) if self._answer else []), *facts]
+        return [*summarise(self._fold.facts(), generation), *facts]
 
     def _inform(self, text: str) -> None:
         if not self._quiet:

@@ -1,7 +1,11 @@
 """The bytes of a stream, from a file, standard input or a URL."""
 
 import os
-from collections.abc import Callable, Generator
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,6 +23,37 @@ CONNECT_TIMEOUT = 10.0
 
 class Unreadable(MidstreamError):
     """The source cannot be opened, or broke off."""
+
+
+class _DeadlinePassed(BaseException):
+    """Interrupts a wait as Ctrl-C does, so that no client takes it for a reason to reconnect."""
+
+
+def next_before(deadline: float | None, chunks: Iterator[bytes]) -> bytes | None:
+    """The next chunk; `None` at the end, or if the monotonic clock passes `deadline` first."""
+    can_interrupt = (
+        hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    )
+    if deadline is None or not can_interrupt:
+        return next(chunks, None)
+
+    if (seconds := deadline - time.monotonic()) <= 0:
+        return None
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _DeadlinePassed
+
+    chunk, handler = None, signal.signal(signal.SIGALRM, interrupt)
+    try:
+        with suppress(_DeadlinePassed):
+            timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            try:
+                chunk = next(chunks, None)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, *timer)
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    return chunk
 
 
 @dataclass
