@@ -50,6 +50,7 @@ class PlainAgent:
 
 
 def resumable(app, hub=None, **options):
+    options = {"task_key": lambda scope: "the only caller"} | options
     return serving(ResumableAgent(app, hub or Hub("memory://"), **options))
 
 
@@ -91,7 +92,7 @@ async def test_an_event_that_is_not_utf8_fails_the_stream_and_keeps_those_before
     with resumable(PlainAgent([WHOLE[0], b'data: {"artifact": {"\xff": 1}}' + ending]).app) as url:
         first = await Caller(url).send("")
     assert (first.story, first.ids) == ("task:working error", ["t:0", "t:1"])
-    assert "UTF-8" in first.typed[-1].message
+    assert ("UTF-8" if ending else "stopped") in first.typed[-1].message
 
 
 async def test_an_event_over_the_limit_fails_the_stream_and_keeps_those_before():

@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
+import json
+import uuid
 
 import pytest
 
 from midstream.asgi import ResumableAgent
-from midstream.hub import Hub
+from midstream.hub import Hub, Observer
+from midstream.sse.wire import generate_key
 from tests.agent.wire import Caller
 from tests.support.agents import BINDINGS, agent_app
 from tests.support.servers import serving
@@ -200,3 +203,42 @@ async def test_any_task_id_will_do(desk, task_id):
         for binding in BINDINGS[:2]:
             assert (await Caller(url, binding).subscribe(task_id, 1)).ids == first.ids[2:]
         assert (await Caller(url).request("GET", first.location, first.ids[1])).ids == first.ids[2:]
+
+
+async def test_a_turn_and_its_replays_are_one_stream(desk):
+    class Counter(Observer):
+        def stream_ended(self, state):
+            ended.append(state)
+
+    ended, hub = [], Hub(observer=Counter())
+    with serving(ResumableAgent(agent_app(desk), hub)) as url:
+        task_id = (await Caller(url).send("1")).task_id
+        for _ in range(3):
+            assert (await Caller(url).subscribe(task_id, 0)).story == "working 0 completed"
+
+        async with hub:
+            [status] = await hub.streams()
+
+    assert (ended, status.kind, status.events) == (["completed"], "a2a", 4)
+
+
+async def test_a_location_that_was_never_issued_asks_the_agent_nothing(caller):
+    first = await caller.send("1")
+    issued = (await caller.subscribe(first.task_id, 0)).location
+
+    forged = await caller.request("GET", f"{issued}A")
+
+    assert (forged.status, json.loads(forged.body)["error"]["type"]) == (404, "unknown_stream")
+
+
+async def test_a_repeat_with_the_same_key_joins_the_turn(caller, shared_desk):
+    script = f"1 #{uuid.uuid4()}"
+    caller.headers["idempotency-key"] = generate_key()
+    first = await caller.send(script)
+    request = first.response.request
+
+    async with caller.opening("POST", request.url, content=request.content) as repeat:
+        await repeat.read()
+
+    assert repeat.events == first.events
+    assert shared_desk.runs.count(script) == 1

@@ -2,15 +2,21 @@
 
 import asyncio
 import logging
-import secrets
 from dataclasses import dataclass, field
 from urllib.parse import quote, urlencode
 
 from midstream.a2a.versions import Json, Spelling, unwrap
-from midstream.asgi._agent._calls import Endpoint
-from midstream.asgi._agent._envelope import Envelope, load_object
-from midstream.asgi._response import headers_of, is_event_stream
-from midstream.asgi._types import App, Headers, Message, Scope
+from midstream.agent._calls import Endpoint, load_object
+from midstream.asgi.messages import (
+    App,
+    Headers,
+    Message,
+    Scope,
+    headers_of,
+    is_event_stream,
+    own_query,
+)
+from midstream.formats.agents import AgentFormat
 
 logger = logging.getLogger("midstream.asgi")
 
@@ -21,12 +27,12 @@ _TASK_NOT_FOUND = -32001
 _OWN_HEADERS = {
     *(b"content-length", b"content-type", b"content-encoding", b"transfer-encoding", b"expect"),
     *(b"accept", b"accept-encoding", b"if-none-match", b"if-modified-since", b"range"),
-    *(b"last-event-id", b"a2a-version"),
+    *(b"last-event-id", b"a2a-version", b"idempotency-key"),
 }
 
 
 @dataclass
-class Answer:
+class AgentResponse:
     """The agent's response. `status` is 0 if it broke off, and an event stream has no body."""
 
     status: int = 0
@@ -35,10 +41,10 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class NoTask:
     """An answer to GetTask that does not hold the task."""
 
-    answer: Answer
+    answer: AgentResponse
     error: object
 
     @property
@@ -54,17 +60,14 @@ class Refusal:
 
 def caller_of(scope: Scope) -> tuple[bytes, Headers]:
     """The query and headers with which a request's sender would make another."""
-    query = scope.get("query_string", b"").partition(b"midstream=")[0].rstrip(b"&")
-    headers = [(name.lower(), value) for name, value in scope["headers"]]
-    return query, [pair for pair in headers if pair[0] not in _OWN_HEADERS]
+    headers = [pair for pair in headers_of(scope) if pair[0] not in _OWN_HEADERS]
+    return own_query(scope.get("query_string", b"")), headers
 
 
 class Agent:
     """The wrapped app, as something that can be asked."""
 
     def __init__(self, app: App, name: str | None) -> None:
-        # Two that give out the same task id are two agents, even if nothing else shows it.
-        self.instance = secrets.token_hex(8)
         self._app = app
         self._name = name
 
@@ -84,8 +87,8 @@ class Agent:
         return name
 
     async def get_task(
-        self, scope: Scope, endpoint: Endpoint, envelope: Envelope, task_id: str
-    ) -> Json | Refusal:
+        self, scope: Scope, endpoint: Endpoint, envelope: AgentFormat, task_id: str
+    ) -> Json | NoTask:
         """The task, if the agent shows it at `endpoint` to the sender of this request."""
         query, headers = caller_of(scope)
         headers.append((b"accept", b"application/json, application/a2a+json"))
@@ -94,8 +97,8 @@ class Agent:
         tenant = {"tenant": endpoint.tenant} if endpoint.tenant else {}
         if endpoint.jsonrpc:
             method = "GetTask" if endpoint.spelling is Spelling.V1 else "tasks/get"
-            envelope = Envelope(endpoint.spelling, envelope.request_id or "0")
-            body = envelope.request(method, {"id": task_id, **tenant})
+            envelope = AgentFormat(endpoint.spelling, envelope.request_id or "0")
+            body = envelope.seal({"method": method, "params": {"id": task_id, **tenant}})
             answer = await self._ask(scope, endpoint.path, query, headers, body)
         else:
             if b"tenant=" not in query:
@@ -105,11 +108,11 @@ class Agent:
         found = unwrap(response.get("result") if endpoint.jsonrpc else response)
         if answer.status == 200 and found and found[0] == "task" and found[1].get("id") == task_id:
             return found[1]
-        return Refusal(answer, response.get("error"))
+        return NoTask(answer, response.get("error"))
 
     async def _ask(
         self, scope: Scope, path: str, query: bytes, headers: Headers, body: bytes = b""
-    ) -> Answer:
+    ) -> AgentResponse:
         """A GET, or with a body a POST, from the client of `scope`."""
         if body:
             length = b"%d" % len(body)
@@ -128,7 +131,7 @@ class Agent:
         }
         messages: asyncio.Queue[Message] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body, "more_body": False})
-        start, answer = Answer(), Answer()
+        start, answer = AgentResponse(), AgentResponse()
         chunks: list[bytes] = []
 
         async def send(message: Message) -> None:

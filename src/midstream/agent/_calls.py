@@ -8,9 +8,9 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from midstream.a2a.versions import Json, Spelling
-from midstream.asgi._agent._envelope import Envelope, dump, load_object
-from midstream.asgi._request import header
-from midstream.asgi._types import Message, Receive, Scope
+from midstream.asgi.messages import Message, Receive, Scope, header
+from midstream.formats.agents import AgentFormat, dump
+from midstream.sse.payloads import json_or_none
 
 # By JSON-RPC method: its version's spelling, and whether it subscribes.
 _METHODS = {
@@ -21,6 +21,12 @@ _METHODS = {
 }
 _SEND_PATH = "/message:stream"
 _SUBSCRIBE_PATH = ":subscribe"
+
+
+def load_object(payload: bytes) -> Json | None:
+    """The JSON object in `payload`, or `None` if it holds anything else."""
+    value = json_or_none(payload)
+    return value if isinstance(value, dict) else None
 
 
 class Endpoint(msgspec.Struct, frozen=True):
@@ -47,16 +53,19 @@ class Endpoint(msgspec.Struct, frozen=True):
 
 
 class Call(msgspec.Struct, frozen=True):
-    """A streaming send or a subscription. `task_id` is empty in a send that opens a task."""
+    """A streaming send or a subscription. `task_id` is empty in a send that opens a task.
+
+    Stores keep it in a stream's meta, so a new field needs a default.
+    """
 
     endpoint: Endpoint
-    envelope: Envelope
+    envelope: AgentFormat
     subscribes: bool
     task_id: str
     message_id: str
 
 
-class Body:
+class ReadAhead:
     """A request's body, read ahead of the app. `receive` then gives the app all of it."""
 
     def __init__(self, receive: Receive) -> None:
@@ -102,7 +111,7 @@ def parse_call(scope: Scope, body: Json | None) -> Call | None:
     params = body.get("params")
     version = header(scope, b"a2a-version")
     endpoint = Endpoint(spelling, True, path, text_field(params, "tenant"), version)
-    envelope = Envelope(spelling, dump(body.get("id")).decode())
+    envelope = AgentFormat(spelling, dump(body.get("id")).decode())
     return _call(endpoint, envelope, text_field(params, "id") if subscribes else None, params)
 
 
@@ -115,10 +124,10 @@ def _rest_call(scope: Scope, path: str, task_id: str | None, body: Json) -> Call
     if f"/{tenant}/" in f"{path}/":
         tenant = ""  # The path says it, also in requests that have no body.
     endpoint = Endpoint(spelling, False, path, tenant, version)
-    return _call(endpoint, Envelope(spelling), task_id, body)
+    return _call(endpoint, AgentFormat(spelling), task_id, body)
 
 
-def _call(endpoint: Endpoint, envelope: Envelope, subscribed: str | None, params: Any) -> Call:
+def _call(endpoint: Endpoint, envelope: AgentFormat, subscribed: str | None, params: Any) -> Call:
     if subscribed is not None:
         return Call(endpoint, envelope, True, subscribed, "")
     message = params.get("message") if isinstance(params, dict) else None

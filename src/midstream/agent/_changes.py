@@ -1,7 +1,6 @@
 """Whether a task has changed in a way that its log did not see."""
 
 import sys
-from contextlib import closing
 from datetime import datetime, timedelta
 from itertools import pairwise
 
@@ -10,24 +9,20 @@ import msgspec
 from midstream.a2a import Reader, Task, TaskProgress, TaskStatus
 from midstream.a2a.types import is_terminal
 from midstream.a2a.versions import Json, Spelling, upgrade
-from midstream.asgi._agent._index import Turn, record_if_any
+from midstream.agent._turns import Turn
 from midstream.errors import EventsExpired, UnknownStream
-from midstream.hub._cursor import Failure
-from midstream.hub._session import Session
 
 # Task stores round timestamps.
 _SAME_INSTANT = timedelta(milliseconds=1)
 
 
-async def has_changed(
-    session: Session, turns: list[Turn], current: Json, spelling: Spelling
-) -> bool:
-    """Whether `current` shows more than these turns do."""
+async def has_changed(turns: list[Turn], current: Json, spelling: Spelling) -> bool:
+    """Whether `current` shows more than these turns do, which come oldest first."""
     try:
         fields = msgspec.to_builtins(current)  # a copy, since upgrading works in place
         upgrade("task", fields, spelling)
         task = msgspec.convert(fields, Task)
-        logged, whole = await _fold(session, turns)
+        logged, whole = await _fold(turns)
     except (ValueError, msgspec.ValidationError):
         return True  # What cannot be compared is not known to be the same.
     return (
@@ -37,24 +32,21 @@ async def has_changed(
     )
 
 
-async def _fold(session: Session, turns: list[Turn]) -> tuple[TaskProgress, bool]:
+async def _fold(turns: list[Turn]) -> tuple[TaskProgress, bool]:
     """The task by its log, and whether the log still reaches back to the task's beginning."""
     reader = Reader(max_event_bytes=sys.maxsize)  # The writer has applied its own limit.
     whole = turns[0].base == 0
     for turn in turns:
-        record = await record_if_any(session, turn.stream_id)
-        whole = whole and record is not None and record.first == 0
-        if record is None:
-            continue
+        record = turn.stream.record
+        whole = whole and record.first == 0
         reader.task.error = None  # Only the last turn's counts.
-        with closing(session.cursor(turn.stream_id, record, record.first)) as cursor:
-            try:
-                while (frames := await cursor.read()) is not None:
-                    reader.push(frames)
-            except Failure as failure:
-                reader.task.error = failure.ending.message
-            except (UnknownStream, EventsExpired):
-                whole = False
+        try:
+            async for segment in turn.stream.segments(record.first, record.next):
+                reader.push(segment.data)
+        except (UnknownStream, EventsExpired):
+            whole = False
+        if record.ending is not None and record.ending.message:
+            reader.task.error = record.ending.message
     return reader.task, whole
 
 
@@ -87,7 +79,7 @@ def _says_more(ours: TaskStatus, theirs: TaskStatus) -> bool:
 def _has_unseen_message(task: Task, turns: list[Turn]) -> bool:
     """Whether the user said something, since the log began, that began no logged turn."""
     said = [message.message_id for message in task.history if not message.from_agent]
-    logged = {turn.message_id for turn in turns}
+    logged = {turn.call.message_id for turn in turns}
     return any(earlier in logged and later not in logged for earlier, later in pairwise(said))
 
 

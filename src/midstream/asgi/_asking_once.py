@@ -56,15 +56,6 @@ _HANDED_ON = "handed-on"  # the app answered with a hub's reply, so it knows the
 # How long a repeat or a look-up waits for the app's answer before it says that there is none yet.
 _MOMENT = 0.5
 
-# These differ between two tries of one sender, and say nothing of who that is.
-_INCIDENTAL_HEADERS = (
-    *(b"traceparent", b"tracestate", b"baggage", b"sentry-trace", b"b3", b"x-b3-", b"x-datadog-"),
-    *(b"x-amzn-trace-id", b"x-cloud-trace-context", b"uber-trace-id", b"newrelic", b"cf-ray"),
-    *(b"request-id", b"x-request-id", b"x-correlation-id", b"x-request-start"),
-    *(b"x-stainless-retry-count", b"x-retry-count", b"x-envoy-attempt-count", b"amz-sdk-request"),
-    *(b"content-length", b"transfer-encoding", b"expect", b"connection", b"keep-alive"),
-)
-
 
 @dataclass(frozen=True)
 class RequestKey:
@@ -87,15 +78,8 @@ class RequestKey:
         if access.credentials(scope) is None:
             return None
         # An app may sign users in by a header that we do not know.
-        headers = [
-            pair
-            for pair in headers_of(scope)
-            if not pair[0].startswith(_INCIDENTAL_HEADERS) and pair[0] != b"cookie"
-        ]
-        cookies = access.cookies_of(scope)
-        return cls(
-            text, key_name("request", request, scope["method"], sorted(headers), cookies), None
-        )
+        headers = access.telling_headers(headers_of(scope))
+        return cls(text, key_name("request", request, scope["method"], headers), None)
 
 
 class Reservation:

@@ -27,7 +27,16 @@ Owner: TypeAlias = Callable[[Scope], Identity | Awaitable[Identity]]
 
 _CREDENTIAL_HEADERS = {b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key"}
 # The rest of the name is random, so that two first responses do not overwrite each other's.
-OWN_COOKIE = b"midstream_"
+_OWN_COOKIE = b"midstream_"
+
+# These differ between two tries of one sender, and say nothing of who that is.
+_INCIDENTAL_HEADERS = (
+    *(b"traceparent", b"tracestate", b"baggage", b"sentry-trace", b"b3", b"x-b3-", b"x-datadog-"),
+    *(b"x-amzn-trace-id", b"x-cloud-trace-context", b"uber-trace-id", b"newrelic", b"cf-ray"),
+    *(b"request-id", b"x-request-id", b"x-correlation-id", b"x-request-start"),
+    *(b"x-stainless-retry-count", b"x-retry-count", b"x-envoy-attempt-count", b"amz-sdk-request"),
+    *(b"content-length", b"transfer-encoding", b"expect", b"connection", b"keep-alive"),
+)
 
 
 def credentials(scope: Scope) -> bytes | None:
@@ -53,12 +62,12 @@ async def claim(owner: Owner | None, scope: Scope, stream_id: str) -> tuple[Meta
     """What makes a new stream its sender's: members of its meta, and headers for its response."""
     if (identity := await identify(owner, scope)) is not None:
         return {"owner": _seal(stream_id, identity)}, []
-    cookies = cookies_of(scope)
+    cookies = _cookies_in(headers_of(scope))
     if owner is not None or not cookies:
         return {}, []
     passes, headers = _passes(scope, cookies), []
-    if not any(cookie.startswith(OWN_COOKIE) for cookie in cookies):
-        own = OWN_COOKIE + f"{secrets.token_hex(4)}={secrets.token_hex(16)}".encode()
+    if not any(cookie.startswith(_OWN_COOKIE) for cookie in cookies):
+        own = _OWN_COOKIE + f"{secrets.token_hex(4)}={secrets.token_hex(16)}".encode()
         passes.append(own)
         is_cross_site = header(scope, b"sec-fetch-site") == "cross-site"
         rules = b"None; Secure; Partitioned" if is_cross_site else b"Lax"
@@ -71,7 +80,7 @@ async def claim(owner: Owner | None, scope: Scope, stream_id: str) -> tuple[Meta
 
 async def may_read(owner: Owner | None, scope: Scope, stream_id: str, meta: Meta) -> bool:
     if "passes" in meta:
-        accepted, shown = meta["passes"], _passes(scope, cookies_of(scope))
+        accepted, shown = meta["passes"], _passes(scope, _cookies_in(headers_of(scope)))
     elif meta.get("owner"):
         identity = await identify(owner, scope)
         accepted, shown = [meta["owner"]], [] if identity is None else [identity]
@@ -81,15 +90,21 @@ async def may_read(owner: Owner | None, scope: Scope, stream_id: str, meta: Meta
     return any(hmac.compare_digest(stored, seal) for stored in accepted for seal in seals)
 
 
-def cookies_of(scope: Scope) -> list[bytes]:
+def telling_headers(headers: Headers) -> Headers:
+    """All that an app could know a request's sender by, in a fixed order."""
+    told = [pair for pair in headers if not pair[0].startswith((*_INCIDENTAL_HEADERS, b"cookie"))]
+    return sorted(told) + [(b"cookie", cookie) for cookie in _cookies_in(headers)]
+
+
+def _cookies_in(headers: Headers) -> list[bytes]:
     """Each `name=value`, sorted. HTTP/2 may spread them over several headers."""
-    lines = [value for name, value in headers_of(scope) if name == b"cookie"]
+    lines = [value for name, value in headers if name == b"cookie"]
     return sorted(filter(None, (pair.strip() for line in lines for pair in line.split(b";"))))
 
 
 def _passes(scope: Scope, cookies: list[bytes]) -> list[bytes]:
-    passes = [cookie for cookie in cookies if cookie.startswith(OWN_COOKIE)][:8]
-    if others := [cookie for cookie in cookies if not cookie.startswith(OWN_COOKIE)]:
+    passes = [cookie for cookie in cookies if cookie.startswith(_OWN_COOKIE)][:8]
+    if others := [cookie for cookie in cookies if not cookie.startswith(_OWN_COOKIE)]:
         passes.append(b"cookies;" + b";".join(others))
     if wire.is_client_key(key := header(scope, b"idempotency-key") or ""):
         passes.append(key.encode())

@@ -9,11 +9,14 @@ frame that is not ordinary is sorted into the lines to keep and the rest. The re
 import re
 from typing import Final
 
-from midstream.errors import EventTooLarge
+from msgspec import Raw
+
+from midstream.errors import EventTooLarge, InvalidPayload
 from midstream.formats._checks import fields_of, is_done, is_empty_chat_chunk, kind_by_signature
 from midstream.formats._judge import MAX_MESSAGE_LENGTH, Fault, Judge, upstream_error
 from midstream.formats._kinds import PLAIN, Format
 from midstream.formats.agents import AgentFormat
+from midstream.sse.encoding import encode_json
 from midstream.sse.framing import CR, LF, Chunk, Framer
 from midstream.sse.payloads import (
     EXPLAINED_BYTES,
@@ -64,7 +67,7 @@ class Intake:
         self.fault: Fault | None = None
         self._framer = Framer(max_event_bytes)
         self._limit = max_event_bytes
-        self._needs_utf8 = isinstance(format, AgentFormat)
+        self._is_agent = isinstance(format, AgentFormat)
         # Whether the framer holds nothing and no line waits for the next event.
         self._between_events = False
         self._saw_id = False
@@ -89,6 +92,7 @@ class Intake:
             if (
                 len(chunk) > len(frame) <= self._limit
                 and CR not in frame
+                and (not self._is_agent or frame.isascii())
                 and (_is_ordinary(frame) if LF in frame else frame[:5] == b"data:")
             ):
                 judge = self.judge
@@ -132,7 +136,7 @@ class Intake:
             chunk[-2:] == b"\n\n"
             and self.own_ids is not None
             and self.fault is None
-            and not (self._retry or self._text or self._needs_utf8)
+            and not (self._retry or self._text)
         )
         return events
 
@@ -183,9 +187,13 @@ class Intake:
     def _keep(self, frame: bytes, events: list[bytes]) -> None:
         if self.fault is not None:
             return
-        if self._needs_utf8 and not _is_utf8(frame):
-            self.fault = Fault("stream_failed", _NOT_UTF8, "an event's data is not valid UTF-8")
-            return
+        if self._is_agent and not frame.isascii():
+            try:
+                # The A2A SDK's client would cut the JSON at a Unicode line separator.
+                frame = encode_json(Raw(frame))
+            except InvalidPayload:
+                self.fault = Fault("stream_failed", _NOT_UTF8, "an event's data is not valid UTF-8")
+                return
         if self.own_ids is None:
             self.own_ids = self._saw_id
         if self.judge.admit(frame):
@@ -257,14 +265,6 @@ def _sort_lines(frame: bytes) -> tuple[bytes, bytes]:
 def _opens_answer(frame: bytes) -> bool:
     payload = fields_of(frame).data or b""
     return kind_by_signature(payload) is not None or is_empty_chat_chunk(payload)
-
-
-def _is_utf8(frame: bytes) -> bool:
-    try:
-        frame.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _in_upstreams_words(text: bytes, cause: str) -> Fault:
