@@ -151,15 +151,9 @@ async def test_a_node_announced_by_address_proves_that_or_the_name_in_the_url(tm
     buses = free_port(), free_port()
 
     def member(certificate, index):
-        options = [
-            "--cluster-enabled",
-            "yes",
-            "--tls-cluster",
-            "yes",
-            "--tls-ca-cert-file",
-            trusted,
-        ]
-        options += ["--cluster-port", buses[index], "--cluster-announce-ip", "127.0.0.1"]
+        options = ["--cluster-enabled", "yes", "--cluster-port", buses[index]]
+        options += ["--tls-cluster", "yes", "--tls-ca-cert-file", trusted]
+        options += ["--cluster-announce-ip", "127.0.0.1"]
         return RedisServer(certificate.path.parent, *certificate.options(ports[index]), *options)
 
     with member(entry, 0) as first, member(node, 1) as second:

@@ -17,6 +17,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Collection, Iterable, Sequence
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 from midstream.errors import InvalidStore, StoreUnavailable
@@ -171,7 +172,7 @@ class Catalog:
             or (marks and self._bytes >= self.max_bytes)
         )
         if urgent and (self._upkeep is None or self._upkeep.done()):
-            self._upkeep = asyncio.create_task(self._keep_up())
+            self._upkeep = asyncio.create_task(self._keep_up(), context=Context())
 
     async def _keep_up(self) -> None:
         with suppress(StoreUnavailable, InvalidStore):  # Those who use the store hear of it.
