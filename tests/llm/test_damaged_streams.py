@@ -168,6 +168,9 @@ BODIES = {
     "Ollama's chat": ((json.dumps(OLLAMA) + "\n").encode() * 2, "Ollama"),
     "Ollama's generate": (b'{"model":"m","response":"a","done":false}\n' * 2, "Ollama"),
     "chunks as lines": (STREAM.replace(b"data: ", b""), "NDJSON"),
+    "no line breaks": (STREAM.replace(b"\n", b""), "blank line"),
+    "escaped line breaks": (STREAM.replace(b"\n", rb"\n") + b"\n\n", "blank line"),
+    "framed twice": (STREAM.replace(b"data: ", b"data: data: "), "framed twice"),
     "base_resp": (b'{"base_resp": {"status_code": 1, "status_msg": "bad key"}}', "bad key"),
 }
 

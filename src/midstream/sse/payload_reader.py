@@ -28,6 +28,7 @@ from midstream.sse.payloads import (
     is_whole,
     mend,
     quote,
+    runs_into_another,
 )
 
 EventT = TypeVar("EventT")
@@ -275,7 +276,8 @@ def _mend_and_split(frame: bytes) -> list[bytes]:
 def _find_cut(frame: bytes) -> Cut:
     """Judge a last frame, which no blank line has closed, by what it holds."""
     fields = parse_frame(frame)
-    if fields.data and is_whole(fields.data):
+    # Events that run into each other are refused for that, which says more than a cut would.
+    if fields.data and (is_whole(fields.data) or runs_into_another(fields.data)):
         return Cut.NONE
     report = fields.data if fields.event == b"error" else fields.error
     if report and (is_whole(report) or not report.lstrip().startswith(b"{")):

@@ -37,6 +37,7 @@ _GLUED_LINE: Final = re.compile(
     re.VERBOSE,
 )
 _MAX_GLUED_BYTES: Final = 4096
+_NEXT_EVENT: Final = re.compile(rb"\}(?:\s|\\[rn])*+(?:data|event):")
 
 # What a body that holds no event may be instead. The first that matches counts.
 _OTHER_BODIES: Final = (
@@ -90,7 +91,12 @@ def load_json(payload: bytes, decode: Callable[[bytes], Any] = _decode_json) -> 
     except RecursionError:
         raise InvalidPayload(f"an event's data is nested too deeply: {quote(payload)}") from None
     except ValueError as error:
-        raise InvalidPayload(f"an event's data is not JSON ({error}): {quote(payload)}") from None
+        cause = str(error)
+        if payload.lstrip().startswith(b"data:"):
+            cause = "it was framed twice, so another 'data:' stands before 'data:'"
+        elif cause.startswith("Extra data") and _NEXT_EVENT.search(payload):
+            cause = "another event follows it without a blank line"
+        raise InvalidPayload(f"an event's data is not JSON ({cause}): {quote(payload)}") from None
 
 
 def mend_text(text: str) -> str:
@@ -200,6 +206,12 @@ def is_error(value: Any) -> bool:
 def is_whole(payload: bytes) -> bool:
     """Whether a payload that nothing follows shows by itself that it was not cut."""
     return payload.strip() == DONE or isinstance(json_or_none(payload), dict | list)
+
+
+def runs_into_another(payload: bytes) -> bool:
+    """Whether whole JSON is followed by the next event, with no line break between them."""
+    match = _NEXT_EVENT.search(payload)
+    return match is not None and is_json(payload[: match.start() + 1])
 
 
 def json_or_none(payload: bytes) -> Any:
