@@ -49,3 +49,17 @@ async def test_a_stream_id_with_percent_signs_is_written_as_it_is(hub):
     reply = await hub.reply(await write(hub, ["%s"], "100%d%"))
 
     assert await body_of(reply) == b"data: %s\nid: 100%d%:0\n\n: end\n"
+
+
+async def test_an_encoded_source_that_never_waits_is_held_back_by_its_store():
+    produced, at_first_event = 0, None
+
+    async def source():
+        nonlocal produced
+        while (produced := produced + 1) < 5000:
+            yield b"data: %01000d\n\n" % produced
+
+    async with Hub() as hub:
+        async for _ in hub.events(await hub.start(source(), encoded=True)):
+            at_first_event = at_first_event or produced
+    assert at_first_event < 1000

@@ -114,6 +114,7 @@ class Recorder:
         self.frames: deque[bytes] = deque()
         self._chunks: deque[memoryview] = deque()
         self._since_pause = 0
+        self._is_full = False
 
     def attach(self, appender: Appender) -> None:
         self.appender = appender
@@ -126,7 +127,7 @@ class Recorder:
 
     def push(self, chunk: bytes) -> bool:
         self._since_pause += len(chunk)
-        if self._since_pause > CHUNK_BYTES or self.frames or self._chunks:
+        if self._since_pause > CHUNK_BYTES or self.frames or self._chunks or self._is_full:
             self._chunks.append(memoryview(chunk))
             return True
         self.frames += self.intake.push(chunk)
@@ -134,8 +135,9 @@ class Recorder:
 
     async def drain(self) -> None:
         while self.appender.accepting:
-            if self._write():
+            if self._is_full or self._write():
                 await self.appender.flush()
+                self._is_full = False
             elif self._chunks:
                 await self._read_piece()
             else:
@@ -167,7 +169,7 @@ class Recorder:
         try:
             while frames and appender.accepting:
                 if appender.add(frames.popleft()):
-                    self._since_pause = 0
+                    self._since_pause, self._is_full = 0, True
                     return True
         except EventTooLarge:
             end_by_verdict(appender, TOO_LARGE)
