@@ -155,3 +155,13 @@ def test_an_event_of_short_lines_takes_a_few_times_its_size(first, line):
         tracemalloc.stop()
     assert frames[-1].endswith(b"data: last")
     assert peak < 6 * len(sent)
+
+
+@pytest.mark.parametrize(("type", "fails"), [("stream_cancelled", True), ("wrong_guess", False)])
+def test_a_plain_stream_that_ends_with_midstreams_own_error_has_failed(type, fails):
+    error = json.dumps({"error": {"type": type, "message": "No."}}).encode()
+    intake, frames = take(b"data: 1\n\nevent: error\ndata: %b\nid: s:1\n\n: end\n" % error)
+    assert len(frames) == 2
+    assert (intake.fault and (intake.fault.logged, intake.fault.cause)) == (
+        (True, "No.") if fails else None
+    )

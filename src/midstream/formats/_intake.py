@@ -24,6 +24,7 @@ from midstream.sse.payloads import (
     explain_body,
     is_error_body,
     is_whole,
+    json_or_none,
     mend,
 )
 
@@ -42,6 +43,12 @@ _ID_LINE: Final = re.compile(rb"^id: ?+[^\0\n]++$", re.MULTILINE)
 _EVENT_START: Final = re.compile(
     rb"^[ \t]*+(?:[{\[]|(?:data|event|id|retry):|(?:d|da|dat|data|e|ev|eve|even|event|i|id)$)",
     re.MULTILINE,
+)
+
+# The errors with which midstream itself ends a stream.
+_ENDING_ERRORS: Final = (
+    *("stream_failed", "stream_cancelled", "upstream_error"),
+    *("key_answered", "events_expired", "unknown_stream"),
 )
 
 _TOO_LARGE: Final = "An event of the stream is larger than the server's limit."
@@ -119,7 +126,8 @@ class Intake:
                 if data is None:
                     self._take(frame, events)
         in_payload = data is not None and data.lstrip().startswith(b"{")
-        self.fault = self.fault or self._explain(self.judge.fault(cut, in_payload=in_payload))
+        verdict = self.judge.fault(cut, in_payload=in_payload) or _relayed_failure(self._last)
+        self.fault = self.fault or self._explain(verdict)
         return events
 
     def _push_any(self, chunk: Chunk) -> list[bytes]:
@@ -265,6 +273,17 @@ def _sort_lines(frame: bytes) -> tuple[bytes, bytes]:
 def _opens_answer(frame: bytes) -> bool:
     payload = fields_of(frame).data or b""
     return kind_by_signature(payload) is not None or is_empty_chat_chunk(payload)
+
+
+def _relayed_failure(last: bytes) -> Fault | None:
+    """The fault of a stream that came from midstream, and ends with its error."""
+    if not last.startswith(b"event: error\n"):
+        return None
+    match json_or_none(fields_of(last).data or b""):
+        case {"error": {"type": str(type), "message": str(message)}} if type in _ENDING_ERRORS:
+            words = message[:MAX_MESSAGE_LENGTH]
+            return Fault("stream_failed", words, words, logged=True)
+    return None
 
 
 def _in_upstreams_words(text: bytes, cause: str) -> Fault:
