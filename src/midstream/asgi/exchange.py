@@ -79,6 +79,9 @@ logger = logging.getLogger("midstream.asgi")
 
 # An app that leaves its stream unfinished may put the reason, for the operator, in its scope.
 CAUSE = "midstream.cause"
+# An app that has this key in its scope finds `Recorder.push` there once events go to the log. It
+# may call that in place of `send`, and sends an empty part of the body whenever it returns true.
+DIRECT_RECORD = "midstream.record"
 
 # The headers wait this long for the first event, which shows whether the app sets its own ids.
 _HEADER_WAIT = 0.2
@@ -436,6 +439,8 @@ class Exchange:
         if self._plan.before_first_event is not None and recorder.frames:
             await self._plan.before_first_event(recorder.appender, recorder.frames[0])
         self._phase, self._sent_so_far = Phase.RECORDING, bytearray()
+        if DIRECT_RECORD in self._scope:
+            self._scope[DIRECT_RECORD] = recorder.push
         await recorder.drain()
         if self._body_is_whole:
             self._settle()
