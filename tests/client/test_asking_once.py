@@ -23,6 +23,7 @@ from tests.support.waiting import eventually, wait_until
 SHORT = WORDS[:4]
 ANSWER = "".join(SHORT)
 CHAT = CALLERS[0]
+IMPATIENT = httpx2.Timeout(20, read=0.3)
 
 
 class Upstream:
@@ -127,8 +128,9 @@ async def test_requests_cut_at_every_stage_are_whole_and_asked_once(upstream, ur
                 # The first two turns show each client a server that is worth waiting for.
                 proxy = proxies[number]
                 for turn in range(each + 2):
-                    proxy.early = EARLY if turn > 1 else ()
-                    proxy.limit = proxy.counts.total() + 1 + turn % 3
+                    proxy.early = (*EARLY, None, None) if turn > 1 else ()
+                    before = proxy.counts.total()
+                    proxy.limit = before + 1 + turn % 3
                     question = {"x-question": f"{number}-{turn}"}
                     client.headers = async_client.headers = question
                     if turn % 2:
@@ -136,6 +138,7 @@ async def test_requests_cut_at_every_stage_are_whole_and_asked_once(upstream, ur
                     else:
                         events = await asyncio.to_thread(caller.call, proxy.url, client)
                     assert caller.text(events) == ANSWER
+                    assert proxy.counts.total() > before
 
     with ExitStack() as stack:
         proxies = [
@@ -146,7 +149,7 @@ async def test_requests_cut_at_every_stage_are_whole_and_asked_once(upstream, ur
 
     assert Counter(upstream.asked.values()) == {1: callers * (each + 2)}
     counts = sum((proxy.counts for proxy in proxies), Counter())
-    assert min(counts[fault] for fault in (*EARLY, CUT, CLOSE)) > 25
+    assert min(counts[fault] for fault in (*EARLY, CUT, CLOSE)) > 50
 
 
 def test_an_upstream_slower_than_nginx_is_asked_once(upstream, urls, tmp_path):
@@ -158,9 +161,9 @@ def test_an_upstream_slower_than_nginx_is_asked_once(upstream, urls, tmp_path):
 
 
 def test_an_upstream_slower_than_the_sdks_timeout_is_asked_once(upstream, urls):
-    upstream.hold = 2
+    upstream.hold = 1.5
     with FaultyProxy(*urls, faults=()) as proxy, Client() as client:
-        assert ask(proxy.url, client, timeout=0.5, max_retries=5) == ANSWER
+        assert ask(proxy.url, client, timeout=IMPATIENT, max_retries=5) == ANSWER
     assert upstream.asked.total() == 1
     assert "DELETE" not in proxy.methods
 
@@ -170,8 +173,8 @@ def test_a_json_route_runs_once(upstream, urls, fault):
     upstream.statuses = [200, 200]
     with FaultyProxy(*urls, early=[fault], limit=1) as proxy, Client() as client:
         with suppress(httpx2.TransportError), client.stream("POST", proxy.url, json={}) as response:
-            assert response.status_code == 502
-        # A request that was overtaken by its look-up is barred, and that one is sent again.
+            # A request that its look-up overtakes is barred, so it can be sent again.
+            assert response.status_code == (200 if proxy.methods["POST"] > 1 else 502)
         wait_until(lambda: upstream.asked)
     assert upstream.asked.total() == 1
 
@@ -198,7 +201,8 @@ def test_another_server_never_gets_a_second_post_or_a_delete(fault):
 
 class TestLeavingBeforeTheHeaders:
     @pytest.fixture(autouse=True)
-    def _stops_the_model(self, upstream):
+    def _stops_the_model(self, upstream, monkeypatch):
+        monkeypatch.setattr("midstream.client._sending.SDK_DELAY_MARGIN", 0)
         upstream.hold = 60
         yield
         wait_until(lambda: upstream.stopped)
@@ -226,11 +230,11 @@ class TestLeavingBeforeTheHeaders:
     def test_an_sdk_that_times_out_and_does_not_retry(self, upstream, urls):
         with Client() as client:
             with pytest.raises(openai.APITimeoutError):
-                ask(urls[0], client, timeout=0.3, max_retries=0)
+                ask(urls[0], client, timeout=IMPATIENT, max_retries=0)
             wait_until(lambda: upstream.stopped)
 
     async def test_an_async_sdk_that_does_so(self, upstream, urls):
-        async with AsyncClient(timeout=0.3) as client:
+        async with AsyncClient(timeout=IMPATIENT) as client:
             with pytest.raises(openai.APITimeoutError):
                 await CHAT.acall(urls[0], client)
             await eventually(lambda: upstream.stopped)

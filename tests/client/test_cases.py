@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import ssl
 import threading
 from contextlib import contextmanager, suppress
 
@@ -20,6 +21,8 @@ ERRORS = {
 }
 # A server that has not shown itself to be midstream gets a DELETE only after this.
 PROBE = {"method": "GET", "query": r"midstream=ms_\w+", "status": 404, "error": "unknown_stream"}
+# Making one for each client would take longer than the cases do.
+TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 
@@ -67,7 +70,7 @@ def has_enough(play, body):
 @each_case
 def test_client(play):
     result, body = Result(), b""
-    with Client(**play.options) as client, noting_errors(result):
+    with Client(verify=TLS, **play.options) as client, noting_errors(result):
         if play.stop == "before headers":
             sender = threading.Thread(target=send_in_vain, args=[client, play], daemon=True)
             sender.start()
@@ -92,7 +95,7 @@ def send_in_vain(client, play):
 @each_case
 async def test_async_client(play):
     result, body = Result(), b""
-    async with AsyncClient(**play.options) as client:
+    async with AsyncClient(verify=TLS, **play.options) as client:
         with noting_errors(result):
             sending = asyncio.create_task(client.send(**request_of(client, play)))
             if play.stop == "before headers":

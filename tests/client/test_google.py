@@ -50,7 +50,10 @@ async def test_a_broken_answer_with_heartbeats_is_whole(ask, model):
 
 async def test_a_failed_stream_raises(ask, model):
     model.fail_after = 5
-    with serving(Resumable(model, Hub())) as url, pytest.raises(genai.errors.APIError, match="stream_failed"):
+    with (
+        serving(Resumable(model, Hub())) as url,
+        pytest.raises(genai.errors.APIError, match="stream_failed"),
+    ):
         await ask(url)
 
 

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 from midstream.client.policy._endings import EndingGuard, is_last_frame
 from midstream.client.policy._messages import LONGEST_WAIT, Outcome, RequestHead, with_query
 from midstream.client.policy._retries import PolicyOptions
-from midstream.client.policy._trackers import Tracker, join_frames
+from midstream.client.policy._trackers import BodyTracker, join_frames
 from midstream.errors import EventTooLarge, StreamTruncated
 from midstream.sse.fields import frame_payload, parse_frame
 from midstream.sse.framing import normalise_newlines
@@ -21,7 +21,7 @@ MAX_EMPTY_ANSWERS = 3
 _RESPONSES_PATHS = {"POST": re.compile(r"/responses/?$"), "GET": re.compile(r"/responses/[^/]+$")}
 
 
-class PassingTracker(Tracker):
+class PassingTracker(BodyTracker):
     """In a stream that cannot be resumed. Its bytes pass as they come, and its end is judged.
 
     Half a frame may pass too: no reader takes it for an event before a blank line or a clean end.
@@ -65,7 +65,7 @@ def may_be_background(request: RequestHead) -> bool:
     return path is not None and path.search(urlsplit(request.url).path) is not None
 
 
-class BackgroundTracker(Tracker):
+class BackgroundTracker(BodyTracker):
     """In an OpenAI background response, whose events the provider keeps by `sequence_number`.
 
     The answer to a POST says in its first event whether it is one. Until then its bytes are held,
@@ -73,7 +73,9 @@ class BackgroundTracker(Tracker):
     streamed by a GET.
     """
 
-    def __init__(self, request: RequestHead, options: PolicyOptions, otherwise: Tracker) -> None:
+    def __init__(
+        self, request: RequestHead, options: PolicyOptions, otherwise: BodyTracker
+    ) -> None:
         super().__init__(request, options)
         self._otherwise = otherwise
         self._url = request.url if request.method == "GET" else None
@@ -158,7 +160,7 @@ def _sequence_number(frame: bytes) -> int | None:
     return None
 
 
-class BrowserTracker(Tracker):
+class BrowserTracker(BodyTracker):
     """In any other server's stream, by the rules of `EventSource`."""
 
     def __init__(

@@ -23,7 +23,7 @@ from midstream.client.policy._retries import (
     PolicyOptions,
     Reconnect,
 )
-from midstream.client.policy._trackers import LogTracker, Tracker, position_of
+from midstream.client.policy._trackers import BodyTracker, LogTracker, position_of
 from midstream.sse import wire
 
 # The request extension in which midstream's clients take the `follow` of `resumption_for`.
@@ -54,7 +54,7 @@ def resumption_for(
     if not outcome.is_stream:
         return None
     url = location(request, outcome)
-    tracker: Tracker
+    tracker: BodyTracker
     # A route that answers with `hub.reply` has heartbeats and marks its end, but has no location.
     if url or outcome.header(wire.HEARTBEAT_HEADER):
         tracker = LogTracker(request, options, url)
@@ -79,7 +79,7 @@ class Resumption:
         self,
         request: RequestHead,
         outcome: Outcome,
-        tracker: Tracker,
+        tracker: BodyTracker,
         options: PolicyOptions,
         now: float,
         read_timeout: float | None,

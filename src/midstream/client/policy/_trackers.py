@@ -25,7 +25,7 @@ class Unresumable(MidstreamError):
         self.status = status
 
 
-class Tracker(ABC):
+class BodyTracker(ABC):
     """`advanced` says whether the current connection has brought anything new and whole.
 
     `over` says that the stream has ended or been given up, and no more requests are due.
@@ -90,7 +90,7 @@ def join_frames(frames: list[bytes]) -> bytes:
     return b"\n\n".join([*frames, b""])
 
 
-class LogTracker(Tracker):
+class LogTracker(BodyTracker):
     """In a midstream server's log: every event has an id, and a last line marks the end."""
 
     def __init__(self, request: RequestHead, options: PolicyOptions, location: str | None) -> None:
