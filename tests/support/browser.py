@@ -1,15 +1,18 @@
-"""The system's Chromium, driven by Playwright.
+"""The system's Chromium, driven by Playwright, and any browser that only has to open a page.
 
 Import `page` into a conftest.py. It is asynchronous, since Playwright's blocking interface
 would take over the thread's event loop.
 """
 
+import json
+import subprocess
 from contextlib import asynccontextmanager
 
 import pytest
 from playwright.async_api import async_playwright
 
 from tests.support.environment import program
+from tests.support.servers import running
 
 # Without these, Chromium calls its maker's servers.
 _FLAGS = [
@@ -20,6 +23,30 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+# The same for Firefox, which then resolves no name at all.
+_PREFERENCES = {
+    "network.dns.disabled": True,
+    "network.trr.mode": 5,
+    "network.proxy.type": 0,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "datareporting.policy.dataSubmissionEnabled": False,
+    "browser.startup.homepage_override.mstone": "ignore",
+}
+_NO_NAMES = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+
+
+def showing(browser, url, profile):
+    """Runs "chromium" or "firefox" headless on one page, which has to report by itself."""
+    if browser == "firefox":
+        lines = (f'user_pref("{name}", {json.dumps(to)});\n' for name, to in _PREFERENCES.items())
+        (profile / "user.js").write_text("".join(lines))
+        command = [program("firefox-esr"), "--no-remote", "--profile", profile]
+    else:
+        options = ["--no-sandbox", "--remote-debugging-port=0", f"--user-data-dir={profile}"]
+        command = [program("chromium"), *_FLAGS, _NO_NAMES, *options]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return running([*command, "--headless", url], **quiet)
 
 
 @asynccontextmanager
