@@ -41,7 +41,7 @@ function respond(chunks, headers) {
 
 async function drain(stream, take) {
   const reader = stream.getReader();
-  for (let read; !(read = await reader.read()).done; ) take(read.value);
+  for (let read; !(read = await reader.read()).done;) take(read.value);
 }
 
 // Each says whether it got everything.

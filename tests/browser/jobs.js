@@ -14,7 +14,7 @@ const JOBS = {
       const response = await fetch(url, { method: "POST", ...init, signal: caller.signal });
       result.status = response.status;
       const reader = response.body?.getReader();
-      for (let read; reader && !(read = await reader.read()).done; ) {
+      for (let read; reader && !(read = await reader.read()).done;) {
         const lines = new TextDecoder().decode(read.value).split("\n");
         const data = lines.filter((line) => line.startsWith("data: "));
         result.data.push(...data.map((line) => line.slice(6)));
@@ -41,7 +41,7 @@ const JOBS = {
     const fire = () => globalThis[target].dispatchEvent(new Event(type));
     const fetch = resumableFetch({
       fetch: async () => answers.shift(),
-      onReconnect: ({ delay }) => delay >= 3600 && setTimeout(fire),
+      onReconnect: ({ delay }) => delay > 60 && setTimeout(fire),
     });
     return (await fetch("feed")).text();
   },

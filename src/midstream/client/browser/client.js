@@ -63,7 +63,8 @@ async function call(fetch, input, init, options) {
   /** @type {URL | undefined} Where a DELETE cancels the stream, while that is ours to do. */
   let cancelUrl;
   let heartbeat = 15;
-  let lastId = /.*:\d+$/.exec(headers.get("last-event-id") ?? "")?.[0] ?? "";
+  let lastId = headers.get("last-event-id") ?? "";
+  if (!positionOf(lastId)[0]) lastId = "";
   let lastEvent = "";
   // What the current connection has brought since its last whole frame.
   let tail = "";
@@ -82,7 +83,7 @@ async function call(fetch, input, init, options) {
       headers.set("idempotency-key", newKey());
       const sentAt = now();
       cancelUrl = lookUpUrl(sentAt);
-      const sent = fetch(request?.clone() ?? input, { ...init, headers });
+      const sent = fetch(request?.clone() ?? input, { ...init, headers }).then(refuseHalfHead);
       const response = await sent.catch((error) => {
         // Only Node tells when a request has not left the machine.
         if (/REFUSED|NOTFOUND/.test(error.cause?.code)) throw error;
@@ -100,6 +101,21 @@ async function call(fetch, input, init, options) {
     return fetch(input, { ...init, headers });
   }
 
+  /**
+   * On plain HTTP, browsers take a response that is cut inside its headers for an empty one.
+   * @param {Response} response
+   */
+  async function refuseHalfHead(response) {
+    const isLocated = /ms_\w{32}/.test(`${response.headers.get("midstream-location")}`);
+    const hasLength = response.headers.get("content-length");
+    if (page?.startsWith("http:") && response.status === 200 && !isLocated && !hasLength) {
+      const reader = /** @type {ReadableStream} */ (response.clone().body).getReader();
+      if (!(await reader.read()).value) throw TypeError("the connection broke");
+      reader.cancel().catch(ignore);
+    }
+    return response;
+  }
+
   /** Whether the answer may be a stream, and the body can be sent again. */
   async function mayStream() {
     // `fetch` demands this option with a body that is a stream.
@@ -115,7 +131,7 @@ async function call(fetch, input, init, options) {
    */
   async function lookUp(sentAt) {
     while (await pause("the connection broke")) {
-      const [response, error] = await send("GET", lookUpUrl(sentAt), stopped);
+      const [response, error] = await send("GET", lookUpUrl(sentAt), stopped, refuseHalfHead);
       if (!response || isGatewayError(response)) continue;
       if (isEventStream(response, 204)) return new Response(END, { headers: response.headers });
       if (isEventStream(response) && response.headers.get("midstream-location")) return response;
@@ -299,9 +315,10 @@ async function call(fetch, input, init, options) {
    * @param {string} method
    * @param {URL} target
    * @param {AbortSignal} [until]
+   * @param {typeof refuseHalfHead} [vet]
    * @returns {Promise<[Response | void, any]>}
    */
-  async function send(method, target, until) {
+  async function send(method, target, until, vet) {
     const attempt = new AbortController();
     const abort = () => attempt.abort();
     const timer = after(Math.min(3 * heartbeat, resumeFor + 1), abort);
@@ -321,7 +338,9 @@ async function call(fetch, input, init, options) {
       redirect: "manual",
       keepalive: !until,
       signal: attempt.signal,
-    }).catch(ignore);
+    })
+      .then(vet)
+      .catch(ignore);
     const error = response && !isEventStream(response) && (await errorOf(response));
     clearTimeout(timer);
     unlisten();
@@ -504,7 +523,7 @@ function positionOf(id = "") {
 /** @param {Response} response */
 const isEventStream = (response, status = 200) =>
   response.status === status &&
-  /^text\/event-stream/i.test(response.headers.get("content-type") ?? "");
+  /text\/event-stream/i.test(`${response.headers.get("content-type")}`);
 
 /** @param {Response} response */
 const isGatewayError = ({ status }) => /50[234]/.test(`${status}`);
@@ -557,7 +576,6 @@ const sleep = (seconds, signal) =>
 const after = (seconds, action) => setTimeout(action, 1000 * Math.min(seconds, LONGEST_WAIT));
 
 const named = (name = "", message = "") => Object.assign(Error(message), { name });
-const encoder = new TextEncoder();
-const encode = (text = "") => encoder.encode(text);
+const encode = (text = "") => new TextEncoder().encode(text);
 const now = () => performance.now() / 1000;
 const ignore = () => {};
