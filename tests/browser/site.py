@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, Response, StreamingResponse
@@ -97,6 +98,9 @@ class Site:
         name = request.path_params["name"]
         try:
             while request.query_params.get("wait") == stage and name not in self.released:
+                if stage == "headers" and await request.is_disconnected():
+                    self.endings[name].append("cancelled")
+                    raise HTTPException(499)
                 await asyncio.sleep(0.01)
         except asyncio.CancelledError:
             self.endings[name].append("cancelled")

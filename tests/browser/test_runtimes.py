@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from tests.browser.site import WORDS
-from tests.support.proxy import CLOSE, CUT, EARLY, RESET, STALL
+from tests.support.proxy import CLOSE, CUT, EARLY, IN_HEADERS, RESET, STALL
 from tests.support.waiting import wait_until
 
 HALF = len(WORDS) // 2
@@ -86,6 +86,15 @@ def test_a_cut_before_the_response_runs_the_route_once(chat, network, fault):
     network.home.early, network.home.limit = (fault,), 2
     chat.assert_whole(chat.read())
     assert network.home.counts[fault] == 2
+
+
+@in_pages
+def test_half_of_the_headers_never_pass_for_a_response(runtime, network):
+    network.home.early = (IN_HEADERS,)
+    for _ in range(6):
+        network.home.limit = network.home.counts.total() + 1
+        chat = Chat(runtime, network, "words")
+        chat.assert_whole(chat.read())
 
 
 def test_an_app_slower_than_its_gateway_is_asked_once(runtime, network):
