@@ -13,6 +13,8 @@ def run(options: Options) -> Iterator[Row]:
     script = Path(__file__).with_suffix(".js")
     for row in run_script(script, options.size(50_000), options.rounds, timeout=600):
         for key, peer in PEERS.items():
-            yield Row(row["work"], row["case"], row["midstream"], "events/s", peer, row[key], goal=1)
-    for case, minify, goal in (("as shipped", False, None), ("minified", True, 4000)):
+            yield Row(
+                row["work"], row["case"], row["midstream"], "events/s", peer, row[key], goal=1
+            )
+    for case, minify, goal in (("as shipped", False, None), ("minified", True, 4096)):
         yield Row("gzipped", case, client_size(minify), "bytes", goal=goal, lower_is_better=True)

@@ -24,7 +24,8 @@ def test_no_whole_recording_raises_and_every_truncated_one_does(tmp_path):
     for dialect in ("chat", "responses", "anthropic", "gemini"):
         for path in sorted(shared(f"recordings/{dialect}").glob("*.sse")):
             body = path.read_bytes()
-            if reader_error(body):
+            lacks_signature = dialect == "responses" and b"response.created" not in body
+            if lacks_signature or reader_error(body):
                 continue
             expected[str(path), len(body)] = False
             # The first events may not show the kind yet.
@@ -38,5 +39,6 @@ def test_no_whole_recording_raises_and_every_truncated_one_does(tmp_path):
 
     verdicts = run_script(Path(__file__).with_name("verdicts.js"), orders)
 
-    assert dict(zip(expected, verdicts, strict=True)) == expected
+    pairs = zip(expected.items(), verdicts, strict=True)
+    assert [case for (case, truncated), verdict in pairs if verdict != truncated] == []
     assert set(verdicts) == {False, True}

@@ -15,7 +15,6 @@ const END = ": end\n";
 const ID = /(^|\n)id: ?([^\n]+)/;
 const DONE = /(^|\n)data: ?\[DONE\]/;
 const END_LINE = /(^|\n): end\n?$/;
-const ERROR_EVENT = /(^|\n)event: ?error\n/;
 const LAST_TYPE =
   /^(message_stop|response.(completed|failed|incomplete)|finish|abort|error|RUN_FINISHED|RUN_ERROR)$/;
 
@@ -364,8 +363,8 @@ async function call(fetch, input, init, options) {
    * @param {number} [statusCode]
    */
   function failure(reason, statusCode) {
-    const error = named("ResumeFailed", `the stream was cut and cannot be resumed: ${reason}`);
-    return Object.assign(error, { statusCode, lastEventId: lastId });
+    const message = `the stream was cut and cannot be resumed: ${reason}`;
+    return named("ResumeFailed", message, { statusCode, lastEventId: lastId });
   }
 
   signal?.throwIfAborted();
@@ -453,15 +452,18 @@ function watchAnswer(announced) {
     ) {
       finished.set(0, (ended = endsAtDone = false));
     }
+    if (event?.delta?.stop_reason) finished.set(0, true);
     for (const choice of [choices ?? candidates ?? []].flat()) {
       const { index = 0, delta, content, finish_reason, finishReason } = choice ?? {};
       if (delta instanceof Object || (finish_reason && finished.size)) {
         finished.set(index, finished.get(index) || finish_reason);
       }
-      // Gemini's finish reason holds only until more content comes.
-      if (content?.parts || (finishReason && finished.size)) finished.set(index, finishReason);
+      // Gemini's finish reason holds until more content comes, and not while its code is run.
+      if (content?.parts || (finishReason && finished.size)) {
+        finished.set(index, finishReason && !frame.includes('"executableCode"'));
+      }
     }
-    ended ||= DONE.test(frame) ? endsAtDone : endsAnswer(frame, event);
+    ended ||= DONE.test(frame) ? endsAtDone : endsAnswer(event);
   }
 
   /** @param {string} tail */
@@ -474,12 +476,8 @@ function watchAnswer(announced) {
   return [see, isCut];
 }
 
-/**
- * @param {string} frame
- * @param {any} event
- */
-const endsAnswer = (frame, event) =>
-  event?.error || LAST_TYPE.test(event?.type) || ERROR_EVENT.test(frame);
+/** @param {any} event */
+const endsAnswer = (event) => event?.error || LAST_TYPE.test(event?.type);
 
 /**
  * Whether this frame alone ends an answer, well or badly.
@@ -487,12 +485,12 @@ const endsAnswer = (frame, event) =>
  */
 function isLast(frame) {
   const event = payloadOf(frame);
-  return DONE.test(frame) || endsAnswer(frame, event) || event?.candidates?.[0]?.finishReason;
+  return DONE.test(frame) || endsAnswer(event) || event?.candidates?.[0]?.finishReason;
 }
 
 /** Whether a frame only adds to an answer's first choice, so that it need not be parsed. */
 const isPlainDelta = (frame = "") =>
-  frame.includes('"delta":') && !/finish_reason": ?"|index": ?[1-9]|error"/.test(frame);
+  frame.includes('"delta":') && !/_reason": ?"|index": ?[1-9]|error"/.test(frame);
 
 const isDropNotice = (frame = "") => !idOf(frame) && /reader_dropped/i.test(frame);
 
@@ -575,7 +573,8 @@ const sleep = (seconds, signal) =>
  */
 const after = (seconds, action) => setTimeout(action, 1000 * Math.min(seconds, LONGEST_WAIT));
 
-const named = (name = "", message = "") => Object.assign(Error(message), { name });
+const named = (name = "", message = "", details = {}) =>
+  Object.assign(Error(message), { name }, details);
 const encode = (text = "") => new TextEncoder().encode(text);
 const now = () => performance.now() / 1000;
 const ignore = () => {};
