@@ -47,7 +47,7 @@ node:
 
 lint-js: node
 	$(NODE_BIN)/eslint --config tests/node/eslint.config.js \
-		src/midstream/client/browser tests/node tests/browser
+		src/midstream/client/browser tests/node tests/browser benchmarks/browser.js
 	$(NODE_BIN)/tsc --project tests/node
 
 format: $(VENV)/.dev
