@@ -292,7 +292,7 @@ class MemoryStore:
                 if log.created_at < before
                 and stream_id.startswith(search.id_prefix)
                 and search.topic in (None, log.topic)
-                and search.state in (None, log.state)
+                and (search.state is None or log.state is search.state)
             )
             return list(islice(matching, search.limit))
 
