@@ -120,6 +120,10 @@ class Call:
         return list(decode([self.body]))
 
     @property
+    def ids(self):
+        return [event.id for event in self.events]
+
+    @property
     def data(self):
         return [event.data for event in self.events]
 

@@ -12,6 +12,7 @@ from midstream.hub import Hub
 from tests.asgi.support import FINISH, SSE, App, Call
 from tests.hub.support import Endless
 from tests.support.faults import Faults
+from tests.support.models import chat_frames
 from tests.support.waiting import eventually
 
 START = {"type": "http.response.start", "status": 200, "headers": SSE}
@@ -391,3 +392,70 @@ async def test_a_store_that_fails_in_mid_stream_gives_the_client_an_error():
 
         assert ((await call).error, len(call.data)) == ("stream_failed", 2)
         assert route.told_to_stop.is_set()
+
+
+@pytest.mark.parametrize("last", ["data: [DONE]\n\n", "data: b\n\n"])
+@pytest.mark.parametrize("has_inner_middleware", [False, True])
+async def test_a_background_task_that_raises_does_not_fail_the_answer(
+    hub, caplog, last, has_inner_middleware
+):
+    app = FastAPI()
+    if has_inner_middleware:
+        app.middleware("http")(lambda request, call_next: call_next(request))
+
+    @app.get("/")
+    async def route(background: BackgroundTasks):
+        background.add_task(lambda: 1 / 0)
+        return StreamingResponse(iter(["data: a\n\n", last]), media_type="text/event-stream")
+
+    call = await Call(Resumable(app, hub))
+
+    assert (call.data, await state(hub, call)) == (["a", last[6:-2]], "completed")
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("check_endings", [True, False])
+async def test_an_answer_that_stops_cleanly_before_it_is_whole_fails(check_endings):
+    *whole, half = chat_frames(["a", "b"])[:3]
+    async with Hub(check_endings=check_endings) as hub:
+        call = await Call(Resumable(App(*whole, half[:30], FINISH), hub))
+
+        assert await state(hub, call) == ("failed" if check_endings else "completed")
+    if check_endings:
+        assert (call.error, len(call.data)) == ("stream_failed", 3)
+
+
+async def test_a_providers_own_error_is_the_streams_only_one(hub):
+    error = b'data: {"error":{"message":"overloaded"}}\n\n'
+
+    call = await Call(Resumable(App(chat_frames([])[0], error, RuntimeError()), hub))
+
+    status = await hub.status(call.stream_id)
+    assert (status.state, status.error, len(call.data)) == ("failed", "overloaded", 2)
+    assert (await Call(Resumable(App(), hub), f"{call.location}&after=1")).status == 204
+
+
+async def test_a_flood_without_events_lets_other_tasks_run(hub):
+    turns = 0
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await asyncio.sleep(0)
+
+    async def route(scope, receive, send):
+        await send(START)
+        for first in b"", b"data: a\n\n":
+            before = turns
+            await send(part(first + b": ping\n\n" * 200_000))
+            for _ in range(2000):
+                await send(part(b": ping\n\n" * 100))
+            assert turns > before + 40
+        await send(part(b"", more=False))
+
+    counting = asyncio.create_task(count_turns())
+    call = await Call(Resumable(route, hub))
+    counting.cancel()
+
+    assert call.data == ["a"]

@@ -6,6 +6,7 @@ from midstream.asgi import Resumable
 from midstream.hub import Hub
 from tests.asgi.support import FINISH, App, Call
 from tests.support.faults import Faults
+from tests.support.waiting import eventually
 
 UNKNOWN = "ms_" + "0" * 32
 
@@ -175,3 +176,45 @@ async def test_an_unreachable_store_is_a_503_but_not_for_a_browser(method, heade
         assert (call.error, call.headers["retry-after"]) == ("store_unavailable", "1")
     else:
         assert (call.body, call.finished) == (b"", True)
+
+
+@pytest.mark.parametrize("last_event_id", ["{id}:1, {id}:1", "{id}:1:1", "{id}", "{id}:end"])
+async def test_a_damaged_id_does_not_run_the_route_again(app, running, last_event_id):
+    headers = {"Last-Event-ID": last_event_id.format(id=running.stream_id)}
+
+    call = await Call(app, method="POST", headers=headers)
+
+    assert (call.status, call.error) == (400, "invalid_event_id")
+
+
+EVENT_SOURCE = {
+    "Accept": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "Sec-Fetch-Mode": "cors",
+}
+
+
+async def test_only_an_event_source_gets_an_id_before_the_first_event(hub):
+    route = App()
+    app = Resumable(route, hub)
+    first = Call(app, headers=EVENT_SOURCE)
+    await eventually(lambda: first.body)
+    await first.leave()
+    assert first.body == f"id: {first.stream_id}:start\n\n".encode()
+    route.say(b"data: a\n\n", FINISH)
+
+    again = await Call(app, headers=EVENT_SOURCE | {"Last-Event-ID": f"{first.stream_id}:start"})
+    by_fetch = await Call(app, first.location, headers=EVENT_SOURCE | {"Cache-Control": ""})
+
+    assert (again.data, route.calls) == (["a"], 1)
+    assert by_fetch.body.startswith(b"data: a\n")
+
+
+async def test_googles_sdks_get_data_lines_alone_and_a_newline_as_the_heartbeat():
+    async with Hub(heartbeat=0.01) as hub:
+        route = App(b"event: e\ndata: a\n\n")
+        call = Call(Resumable(route, hub), headers={"X-Goog-Api-Client": "google-genai-sdk/3"})
+        await eventually(lambda: call.body.endswith(b"\n\n\n"))
+        route.say(FINISH)
+
+        assert (await call).body.rstrip(b"\n") == b"data: a"

@@ -54,3 +54,15 @@ class Endless:
 
 def numbers(count):
     return [str(n) for n in range(count)]
+
+
+class Unused:
+    """A source that must not be read, and tells when it is closed."""
+
+    closed = False
+
+    def __aiter__(self):
+        raise AssertionError("the source was read")
+
+    async def aclose(self):
+        self.closed = True

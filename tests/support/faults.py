@@ -5,6 +5,8 @@ import asyncio
 from midstream import StoreUnavailable
 from tests.support.waiting import eventually
 
+_CALLS = "create", "write", "read", "delete", "find", "bind", "bound", "put_tallies", "tallies"
+
 
 class Faults:
     """Attach this to a hub before its first use."""
@@ -32,7 +34,7 @@ class Faults:
 
     def _wrap(self, store):
         self._store = store
-        for name in ("create", "write", "read", "delete", "put_tallies", "tallies", "find"):
+        for name in _CALLS:
             setattr(store, name, self._faulty(getattr(store, name), name in ("create", "write")))
         return store
 

@@ -1,0 +1,102 @@
+"""A chat as two FastAPI routes, alone and under the middleware."""
+
+import pytest
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from midstream.asgi import Resumable
+from midstream.asgi.starlette import follow_topic, start_topic
+from midstream.hub import Hub
+from midstream.sse.wire import generate_key
+from tests.asgi.support import Call
+from tests.hub.support import Endless, items
+
+
+@pytest.fixture(params=["alone", "under the middleware"])
+async def app(request, tmp_path):
+    app = FastAPI()
+    app.state.sources = [Endless("a", "b"), Endless("c"), Endless("d")]
+    app.state.options = {}
+
+    @app.post("/")
+    async def ask(request: Request):
+        source = app.state.sources.pop(0)
+        return await start_topic(request, hub.topic("chat"), source, **app.state.options)
+
+    @app.api_route("/", methods=["GET", "DELETE"])
+    async def follow(request: Request):
+        return await follow_topic(request, hub.topic("chat"))
+
+    async with Hub(f"sqlite:///{tmp_path}/hub.db") as hub:
+        if request.param != "alone":
+            app.add_middleware(Resumable, hub=hub)
+        yield app
+
+
+async def test_ask_follow_refuse_and_stop(app):
+    assert (await Call(app)).status == 204
+    first = await Call(app, "q=1", method="POST").received(2)
+    second_tab = await Call(app, "q=1").received(2)
+
+    refused = await Call(app, method="POST")
+    stopped = await Call(app, method="DELETE")
+
+    assert (refused.status, refused.error, stopped.status) == (409, "stream_exists", 204)
+    assert first.location == second_tab.location == f"?q=1&midstream={first.stream_id}"
+    assert (await first).body == (await second_tab).body
+    assert first.error == "stream_cancelled"
+    assert (await Call(app, f"{first.location}&after=0")).data == first.data[1:]
+    assert (await Call(app)).status == 204
+
+
+async def test_a_late_delete_and_a_repeated_post_name_their_own_stream(app):
+    first = await Call(app, method="POST").received(2)
+    await Call(app, first.location, method="DELETE")
+    second = await Call(app, method="POST").received(1)
+
+    await Call(app, first.location, method="DELETE")
+    again = await Call(app, method="POST", headers={"Last-Event-ID": first.ids[0]})
+
+    assert again.data == (await first).data[1:]
+    assert not second.finished
+    await second.leave()
+
+
+@pytest.mark.parametrize("query", ["midstream=key&midstream_age=0", "midstream_age=0"])
+async def test_a_client_finds_its_stream_by_its_key(app, query):
+    own = {"Idempotency-Key": generate_key(), "Content-Length": "0"}
+    first = await Call(app, method="POST", headers=own).received(2)
+    await first.leave()
+
+    found = await Call(app, query, headers=own).received(2)
+    repeat = await Call(app, method="POST", headers=own).received(2)
+    unused = await Call(app, query, headers={"Idempotency-Key": generate_key()})
+    await Call(app, query, method="DELETE", headers=own)
+
+    assert first.location == found.location == repeat.location
+    assert (await found).error == (await repeat).error == "stream_cancelled"
+    assert unused.error == "key_unused"
+
+
+async def test_the_location_can_be_another_routes(app):
+    app.state.options = {"location": "/chats/é 1/stream?v=2"}
+
+    first = await Call(app, "q=1", method="POST").started()
+
+    assert first.location == f"/chats/%C3%A9%201/stream?v=2&midstream={first.stream_id}"
+    await first.leave()
+
+
+async def test_a_frameworks_response_is_taken_as_encoded_and_of_its_kind(app):
+    headers = {"x-vercel-ai-ui-message-stream": "v1"}
+    app.state.sources = [
+        StreamingResponse(items('data: {"type":"start"}\n\n'), headers=headers),
+        JSONResponse({}, 422),
+    ]
+
+    cut = await Call(app, method="POST")
+
+    assert cut.headers.items() >= headers.items()
+    assert cut.data[0] == '{"type":"start"}'
+    assert cut.data[1].startswith('{"type":"error","errorText":')
+    assert (await Call(app, method="POST")).status == 422
