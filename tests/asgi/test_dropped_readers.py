@@ -1,6 +1,7 @@
 """A reader that is let go must not take what it has for the whole."""
 
 import asyncio
+import threading
 import tracemalloc
 
 import openai
@@ -10,7 +11,7 @@ from starlette.responses import StreamingResponse
 
 from midstream.asgi import Resumable
 from midstream.client import AsyncClient
-from midstream.hub import Hub
+from midstream.hub import Hub, Observer
 from midstream.sse import decode
 from tests.asgi.support import App, Call
 from tests.hub.support import Endless, body_of, write
@@ -24,7 +25,12 @@ WORDS = ["x" * 20_000] * 1000
 
 @pytest.fixture(params=["bare", "behind other middleware"])
 def server(request):
-    app, hub = FastAPI(), Hub(stall_timeout=0.2)
+    class Watch(Observer):
+        def reader_left(self):
+            dropped.set()
+
+    dropped = threading.Event()
+    app, hub = FastAPI(), Hub(stall_timeout=0.2, observer=Watch())
     app.add_middleware(Resumable, hub=hub)
     if request.param != "bare":
         app.middleware("http")(lambda request, call_next: call_next(request))
@@ -36,18 +42,14 @@ def server(request):
         )
 
     with serving(app) as url:
-        yield url, hub
+        yield url, dropped
 
 
-async def read_with_a_pause(url, hub, words, **options):
-    async def is_dropped():
-        [status] = await hub.streams()
-        return status.readers == 0 and status.ended_at
-
-    async with hub, openai.AsyncOpenAI(base_url=url, api_key="unused", **options) as sdk:
+async def read_with_a_pause(url, dropped, words, **options):
+    async with openai.AsyncOpenAI(base_url=url, api_key="unused", **options) as sdk:
         stream = await sdk.chat.completions.create(model="m", messages=MESSAGES, stream=True)
         await anext(stream)
-        await eventually(is_dropped)
+        await eventually(dropped.is_set)
         async for chunk in stream:
             words += [choice.delta.content for choice in chunk.choices if choice.delta.content]
 

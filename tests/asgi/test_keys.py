@@ -179,8 +179,9 @@ async def test_a_clients_key_counts_whatever_the_cookies_but_not_for_another_own
 async def test_an_answer_that_is_no_stream_frees_the_key_and_counts_as_no_stream(store_url):
     class Counter(Observer):
         def stream_ended(self, state):
-            raise AssertionError
+            counted.append(state)
 
+    counted = []
     route = Slow(b"{}", FINISH, status=429, headers=JSON)
     async with Hub(store_url, heartbeat=0.01, observer=Counter()) as hub:
         app = Resumable(route, hub)
@@ -194,7 +195,12 @@ async def test_an_answer_that_is_no_stream_frees_the_key_and_counts_as_no_stream
         assert (await waiting).error == "key_answered"
         assert "429" in waiting.data[0]
         assert ((await post(app, ANN)).status, route.calls) == (429, 2)
-        assert await hub.streams() == []
+
+        async def lists_nothing():
+            return await hub.streams() == []
+
+        await eventually(lists_nothing)
+    assert counted == []
 
 
 async def test_those_who_wait_get_an_error_if_the_first_ones_worker_dies(shared_store_url):

@@ -301,7 +301,6 @@ class Exchange:
                 self._appender.describe(pending=False, kind=self._recorder.intake.judge.format.kind)
             self._recorder.attach(self._appender)
             self._phase = Phase.AWAITING
-            await self._begin_recording()
         self._opened.set()
         return headers
 
@@ -329,7 +328,7 @@ class Exchange:
         kept = [pair for pair in headers_of(self._app_start) if pair[0] not in replaced]
         return {**start, "headers": [*kept, *start["headers"], *cookies]}
 
-    # In the app's task, unless `_open` calls them.
+    # In the app's task, though `_open` may hand the response back too.
 
     async def _run_app(self) -> None:
         try:
@@ -413,12 +412,12 @@ class Exchange:
         await recorder.peek(chunk)
         if self._has_first_event():
             self._first_event.set()
+            await self._opened.wait()
+            await self._leave_awaiting()
         elif len(sent) > self._preamble_limit and not sent.endswith(b"\r"):
             if len(tail := recorder.intake.tail) < len(sent) // 2:
                 sent[:] = tail  # the rest was pings
             self._preamble_limit = 2 * len(sent) + _PREAMBLE_BYTES
-        if self._phase is Phase.AWAITING and self._opened.is_set():
-            await (self._hand_back() if self._has_own_ids() else self._begin_recording())
 
     def _has_first_event(self) -> bool:
         """Or else an end without one."""
@@ -432,12 +431,19 @@ class Exchange:
             return bool(parse_frame(intake.tail).id)  # an only event may lack its blank line
         return bool(intake.own_ids)
 
-    async def _begin_recording(self) -> None:
+    async def _leave_awaiting(self) -> None:
         recorder = self._recorder
         if self._phase is not Phase.AWAITING or not self._has_first_event():
             return
-        if self._plan.before_first_event is not None and recorder.frames:
-            await self._plan.before_first_event(recorder.appender, recorder.frames[0])
+        self._opened.clear()  # any other `send` must wait meanwhile
+        try:
+            if self._has_own_ids():
+                await self._hand_back()
+                return
+            if self._plan.before_first_event is not None and recorder.frames:
+                await self._plan.before_first_event(recorder.appender, recorder.frames[0])
+        finally:
+            self._opened.set()
         self._phase, self._sent_so_far = Phase.RECORDING, bytearray()
         if DIRECT_RECORD in self._scope:
             self._scope[DIRECT_RECORD] = recorder.push
@@ -518,6 +524,7 @@ class Exchange:
         self._first_event.set()
         if not is_stopped:
             await self._opened.wait()
+            await self._leave_awaiting()  # if the `send` with the first event was cancelled
         if (appender := self._appender) is None or self._phase is Phase.HANDED_BACK:
             return
         self._error = None
