@@ -14,7 +14,6 @@ const END = ": end\n";
 // Patterns over frames avoid `.` and the `m` flag, which take U+2028 for the end of a line.
 const ID = /(^|\n)id: ?([^\n]+)/;
 const DONE = /(^|\n)data: ?\[DONE\]/;
-const END_LINE = /(^|\n): end\n?$/;
 const LAST_TYPE =
   /^(message_stop|response.(completed|failed|incomplete)|finish|abort|error|RUN_FINISHED|RUN_ERROR)$/;
 
@@ -74,6 +73,10 @@ async function call(fetch, input, init, options) {
   let ceiling = 0;
   let deadline = 0;
 
+  /** @param {RequestInfo | URL} target */
+  const transmit = (target, settings = init) =>
+    fetch(target, { ...settings, headers: new Headers(headers) });
+
   /** Sends the request. It is sent again only if the server says that the app never got it. */
   async function ask() {
     const mayUseKey = method === "POST" && (options.crossOriginKeys || !isCrossOrigin);
@@ -82,7 +85,7 @@ async function call(fetch, input, init, options) {
       headers.set("idempotency-key", newKey());
       const sentAt = now();
       cancelUrl = lookUpUrl(sentAt);
-      const sent = fetch(request?.clone() ?? input, { ...init, headers }).then(refuseHalfHead);
+      const sent = transmit(request?.clone() ?? input).then(refuseHalfHead);
       const response = await sent.catch((error) => {
         // Only Node tells when a request has not left the machine.
         if (/REFUSED|NOTFOUND/.test(error.cause?.code)) throw error;
@@ -97,7 +100,7 @@ async function call(fetch, input, init, options) {
         if (found !== "key_unused") return found ?? sent;
       }
     }
-    return fetch(input, { ...init, headers });
+    return transmit(input);
   }
 
   /**
@@ -145,7 +148,7 @@ async function call(fetch, input, init, options) {
   /** @param {number} sentAt */
   function lookUpUrl(sentAt) {
     const target = new URL(topicUrl ?? url);
-    const query = `${topicUrl ? "" : "midstream=key&"}midstream_age=${(now() - sentAt).toFixed(3)}`;
+    const query = `${topicUrl ? "" : "midstream=key&"}midstream_age=${now() - sentAt}`;
     target.search += (target.search && "&") + query;
     return target;
   }
@@ -168,8 +171,7 @@ async function call(fetch, input, init, options) {
         for (let next = open(response, true), piece; (piece = await next());) {
           const [frames, chunk, raw] = piece;
           let events = frames.filter(hasData);
-          const last = frames.at(-1) ?? "";
-          ended ||= !hasData(last) && END_LINE.test(last);
+          ended ||= frames.some(isEndLine);
           while (isDropNotice(events.at(-1))) events.pop();
           if (!advanced) events = events.filter(newAfter(lastId));
           if (!events.length) continue;
@@ -182,7 +184,7 @@ async function call(fetch, input, init, options) {
             yield text === raw ? chunk : encode(text);
           }
         }
-        if (ended || END_LINE.test(tail)) break;
+        if (ended || isEndLine(tail)) break;
         // Bytes that came before are no progress, or an event that never gets through would loop.
         if (advanced || tail.length > farthest || tail[0] === ":") {
           farthest = tail.length;
@@ -327,11 +329,10 @@ async function call(fetch, input, init, options) {
     headers.delete("last-event-id");
     // A header holds bytes, and a task's id any text.
     if (lastId && until) headers.set("last-event-id", String.fromCharCode(...encode(lastId)));
-    const response = await fetch(target.href, {
+    const response = await transmit(target.href, {
       credentials: request?.credentials,
       ...init,
       method,
-      headers,
       body: null,
       cache: "default",
       redirect: "manual",
@@ -351,7 +352,7 @@ async function call(fetch, input, init, options) {
     stopper.abort(signal?.reason);
     drop();
     if (!cancelUrl || options.cancelOnClose === false) return;
-    if (END_LINE.test(tail) || isLast(lastEvent)) return;
+    if (isEndLine(tail) || isLast(lastEvent)) return;
     for (let tries = 3; tries--;) {
       const [response] = await send("DELETE", cancelUrl);
       if (response && response.status < 500) return;
@@ -491,6 +492,8 @@ function isLast(frame) {
 /** Whether a frame only adds to an answer's first choice, so that it need not be parsed. */
 const isPlainDelta = (frame = "") =>
   frame.includes('"delta":') && !/_reason": ?"|index": ?[1-9]|error"/.test(frame);
+
+const isEndLine = (frame = "") => !hasData(frame) && /(^|\n): end\n?$/.test(frame);
 
 const isDropNotice = (frame = "") => !idOf(frame) && /reader_dropped/i.test(frame);
 
