@@ -76,6 +76,7 @@ class Space:
 
     def __init__(self, path: str, max_store_bytes: int) -> None:
         self._path = path
+        self._directory = os.path.dirname(path)
         self._log_path = f"{path}-wal"
         self._limit = max_store_bytes
 
@@ -160,7 +161,7 @@ class Space:
 
     def _disk(self) -> tuple[float, float]:
         """Its size and what is free. Some file systems report no size at all."""
-        total, _, free = shutil.disk_usage(os.path.dirname(self._path))
+        total, _, free = shutil.disk_usage(self._directory)
         return (total, free) if total else (float("inf"), float("inf"))
 
     def _refusal(self, used: int, size: int) -> StoreUnavailable | None:
@@ -229,8 +230,7 @@ class Space:
 
 
 def _used(db: sqlite3.Connection) -> int:
-    sql = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
-    return int(scalar(db, sql)) * PAGE_BYTES
+    return int(scalar(db, "PRAGMA page_count") - scalar(db, "PRAGMA freelist_count")) * PAGE_BYTES
 
 
 def _reserve(capacity: float) -> float:
