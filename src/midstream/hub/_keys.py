@@ -56,10 +56,18 @@ class KeyKeeper:
 
         `sent_at` is when its request was sent, on the monotonic clock.
         """
-        if sent_at is None:
+        if not await self._vouches_for(sent_at):
             return None
+        value = await self.bind(name, None, UNUSED)
+        if value == UNUSED and not await self._vouches_for(sent_at):  # it lost data just now
+            return await self.bind(name, UNUSED, None)
+        return value
+
+    async def _vouches_for(self, sent_at: float | None) -> bool:
+        if sent_at is None:
+            return False
         vouched = min(await self._store.intact_for(), self._limits.retention)
-        return await self.bind(name, None, UNUSED) if monotonic() - sent_at < vouched else None
+        return monotonic() - sent_at < vouched
 
     def hold(self, name: str, value: str, seconds: float | None = None) -> None:
         """Keep renewing a binding that was just made for `seconds`, until `let_go`."""
