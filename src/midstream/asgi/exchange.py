@@ -370,17 +370,18 @@ class Exchange:
 
     async def _start(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            message = {**message, "headers": list(message.get("headers", ()))}
-            headers = headers_of(message)
+            if type(message.get("headers")) is not list:  # it may be good for one pass only
+                message = {**message, "headers": list(message.get("headers", ()))}
+            headers = message["headers"]
             is_stream = is_event_stream(message, headers)
             # A route that serves a hub's reply has guarded it, and it is resumable already.
-            by_hub = is_stream and any(name == _HUB_MARK for name, _ in headers)
+            by_hub = is_stream and any(name.lower() == _HUB_MARK for name, _ in headers)
             if (
                 is_stream
                 and not by_hub
                 and (self._outlives_client or not self._incoming.client_gone)
             ):
-                self._begin_opening(message, headers)
+                self._begin_opening(message)
                 return
             self._phase = Phase.PASSING
             if (reservation := self._take_reservation()) is not None:
@@ -389,9 +390,9 @@ class Exchange:
                 self._go_on_alone()
         await self._client(message)
 
-    def _begin_opening(self, start: Message, headers: Headers) -> None:
+    def _begin_opening(self, start: Message) -> None:
         intake = Intake(
-            self._plan.format or announced_format(as_text(headers)),
+            self._plan.format or announced_format(as_text(headers_of(start))),
             max_event_bytes=limits_of(self._hub).max_event_bytes,
             check_endings=checks_endings(self._hub),
         )
@@ -520,7 +521,7 @@ class Exchange:
                     await reservation.answered(500)
                 return
             # It was cancelled before it had an answer, which a client that still waits must hear.
-            self._begin_opening({"type": "http.response.start", "status": 200}, [])
+            self._begin_opening({"type": "http.response.start", "status": 200})
         self._first_event.set()
         if not is_stopped:
             await self._opened.wait()

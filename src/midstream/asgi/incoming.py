@@ -6,8 +6,8 @@ and the parts of the body that come on the way wait in a backlog.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 
 from midstream.asgi.delivery import Interrupt
 from midstream.asgi.messages import Message, Receive
@@ -21,22 +21,31 @@ _MESSAGE_WEIGHT = 1024
 class Incoming:
     """`on_body`, if set, sees each part of the body as it arrives, and whether more follows."""
 
+    on_body: Callable[[bytes, bool], object] | None = None
+    client_gone = False
+    body_was_dropped = False
+    listening = False  # the app waits for its disconnect, or has had it
+    _more_body: bool | None = None
+    _holding = False
+    _released = False
+    # An app whose answer is quick stops listening while its body is still being read. Granian
+    # follows such a cancelled read with a false disconnect, so only the app may ask again.
+    _read_was_cancelled = False
+    _waiting: Interrupt | None = None
+
     def __init__(self, receive: Receive) -> None:
-        self.on_body: Callable[[bytes, bool], object] | None = None
-        self.client_gone = False
-        self.body_was_dropped = False
-        self.listening = False  # the app waits for its disconnect, or has had it
         self._receive = receive
-        self._more_body: bool | None = None
-        self._holding = False
-        self._released = False
-        # An app whose answer is quick stops listening while its body is still being read. Granian
-        # follows such a cancelled read with a false disconnect, so only the app may ask again.
-        self._read_was_cancelled = False
-        self._turn = asyncio.Lock()
-        self._waiting: Interrupt | None = None
-        self._backlog: deque[Message] = deque()
-        self._changed = asyncio.Event()
+        self._backlog: list[Message] = []
+
+    # Most requests get no stream, and need neither of these.
+
+    @cached_property
+    def _turn(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    @cached_property
+    def _changed(self) -> asyncio.Event:
+        return asyncio.Event()
 
     @property
     def body_is_whole(self) -> bool:
@@ -85,7 +94,7 @@ class Incoming:
             self.listening = True
             return {"type": "http.disconnect"}
         self._changed.set()
-        return self._backlog.popleft()
+        return self._backlog.pop(0)
 
     async def until_client_leaves(self) -> None:
         """Read on behalf of the app, which may never ask. Only after `hold`."""

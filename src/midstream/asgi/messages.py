@@ -38,8 +38,9 @@ class Target:
 
 def header(scope: Scope, name: bytes) -> str | None:
     """The first value of a request header; `name` is in lower case."""
+    size = len(name)
     for key, value in scope["headers"]:
-        if len(key) == len(name) and key.lower() == name:
+        if len(key) == size and key.lower() == name:
             return str(value, "utf-8", "replace").strip()
     return None
 
@@ -119,11 +120,11 @@ def hide_stream_id(scope: Scope) -> None:
 
 def is_event_stream(start: Message, headers: Headers) -> bool:
     """Whether this is a `200 text/event-stream` whose body can be read as it is."""
-    values = dict(headers)
-    media_type = values.get(b"content-type", b"").partition(b";")[0]
-    return (
-        start["status"] == 200
-        and media_type.strip().lower() == b"text/event-stream"
-        and values.get(b"content-encoding", b"identity").lower() == b"identity"
-        and not start.get("trailers")
-    )
+    is_labelled = False
+    for name, value in headers:
+        name = name.lower()
+        if name == b"content-type":
+            is_labelled = value.partition(b";")[0].strip().lower() == b"text/event-stream"
+        elif name == b"content-encoding" and value.lower() != b"identity":
+            return False
+    return is_labelled and start["status"] == 200 and not start.get("trailers")
