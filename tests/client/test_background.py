@@ -110,3 +110,10 @@ def test_only_a_known_background_response_is_resumed(drive, start):
 
 def test_a_close_leaves_it_running_as_the_sdk_alone_would(drive):
     assert drive.body(sse(*EVENTS), url=URL, take=2).methods == ["POST"]
+
+
+@pytest.mark.parametrize(("method", "url"), [("POST", URL), ("GET", f"{URL}/7")])
+@pytest.mark.parametrize("body", [b"", b": hi\r\n\r\ndata: mine\r\n\r\ndata: [DONE]\r\n\r\n"])
+def test_an_apps_own_stream_at_such_a_path_passes_unchanged(drive, method, url, body):
+    outcome = drive.body(sse(body[:9], body[9:]), method=method, url=url)
+    assert (outcome.error, outcome.body) == (None, body)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from midstream import MidstreamError
 from midstream.client import Client, ResumeFailed, location
+from midstream.sse.wire import generate_id
 from tests.client.scripted import (
     CUT,
     END,
@@ -211,3 +212,18 @@ def test_a_response_that_is_read_whole_is_resumed_too():
         assert response.elapsed.total_seconds() >= 0
         assert location(response) == LOCATION
         assert client.post(URL).json()["error"]["message"] == "no"
+
+
+def test_a_location_may_be_an_absolute_path(drive):
+    first = resumable(frames(0), CUT, midstream_location="/chats/7/stream?midstream=ms_1")
+    outcome = drive.body(first, sse(frames(1), frames(2), END), take=2)
+    assert outcome.methods == ["POST", "GET", "DELETE"]
+    assert {str(request.url) for request in outcome.requests[1:]} == {
+        "http://model.test/chats/7/stream?midstream=ms_1"
+    }
+
+
+def test_a_route_that_starts_again_is_not_taken_for_the_rest(drive):
+    first, second = (frames(0, stream_id=generate_id()) for _ in range(2))
+    outcome = drive.body(sse(first, CUT, midstream_heartbeat="15"), sse(second, END), method="GET")
+    assert (outcome.body, type(outcome.error)) == (first, ResumeFailed)

@@ -17,6 +17,7 @@ DEFAULT_RETRY = 1.0
 # After so many clean and empty answers in a row, a background response has no more to give.
 MAX_EMPTY_ANSWERS = 3
 
+_OPENAI_TYPES = ("response.", "keepalive")
 # The SDKs put these below any base URL, Azure's included.
 _RESPONSES_PATHS = {"POST": re.compile(r"/responses/?$"), "GET": re.compile(r"/responses/[^/]+$")}
 
@@ -68,9 +69,8 @@ def may_be_background(request: RequestHead) -> bool:
 class BackgroundTracker(BodyTracker):
     """In an OpenAI background response, whose events the provider keeps by `sequence_number`.
 
-    The answer to a POST says in its first event whether it is one. Until then its bytes are held,
-    and if it is not, they and all the rest go to `otherwise`. Only a background response can be
-    streamed by a GET.
+    The first event says whether it is one. Until then the bytes are held, and if it is not, they
+    and all the rest go to `otherwise`.
     """
 
     def __init__(
@@ -78,8 +78,8 @@ class BackgroundTracker(BodyTracker):
     ) -> None:
         super().__init__(request, options)
         self._otherwise = otherwise
-        self._url = request.url if request.method == "GET" else None
-        self._held: bytearray | None = None if self._url else bytearray()
+        self._url: str | None = None
+        self._held: bytearray | None = bytearray()
         self._last_frame = self._last_numbered = b""
         self._seam: int | None = None
         self._empty_answers = 0
@@ -100,13 +100,8 @@ class BackgroundTracker(BodyTracker):
         if first is None:
             return b""
         held, self._held = bytes(self._held), None
-        match json_or_none(first):
-            case {"response": {"background": True, "id": str(name)}, "sequence_number": int()}:
-                url = urlsplit(self._request.url)
-                path = f"{url.path.rstrip('/')}/{quote(name, safe='', errors='replace')}"
-                self._url = url._replace(path=path).geturl()
-                return self._pass(frames)
-        return self._otherwise.feed(held)
+        self._url = _url_of_events(self._request, first)
+        return self._pass(frames) if self._url else self._otherwise.feed(held)
 
     def ending(self, clean: bool) -> bytes | None:
         if not self._url:
@@ -139,7 +134,7 @@ class BackgroundTracker(BodyTracker):
         return join_frames(events)
 
     def _is_new_event(self, frame: bytes) -> bool:
-        if b'"sequence_number"' in frame:
+        if frame.find(b'"sequence_number"') >= 0:
             if self._seam is not None and (number := _sequence_number(frame)) is not None:
                 if number <= self._seam:
                     return False
@@ -151,6 +146,19 @@ class BackgroundTracker(BodyTracker):
             return False  # A gateway's own end mark would stop the SDK at a cut.
         self._last_frame = frame
         return True
+
+
+def _url_of_events(request: RequestHead, first_payload: bytes) -> str | None:
+    """Where the provider has this stream's events, if it is a background response."""
+    match request.method, json_or_none(first_payload):
+        case "POST", {"response": {"background": True, "id": str(name)}, "sequence_number": int()}:
+            url = urlsplit(request.url)
+            path = f"{url.path.rstrip('/')}/{quote(name, safe='', errors='replace')}"
+            return url._replace(path=path).geturl()
+        # No other kind of response can be streamed by a GET.
+        case "GET", {"type": str(name), "sequence_number": int()} if name.startswith(_OPENAI_TYPES):
+            return request.url
+    return None
 
 
 def _sequence_number(frame: bytes) -> int | None:

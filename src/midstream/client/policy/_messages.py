@@ -103,7 +103,7 @@ class Outcome:
     @property
     def error_type(self) -> object:
         """The `type` in a body that has the form of midstream's errors."""
-        match json_or_none(self.body):
+        match self.body and json_or_none(self.body):
             case {"error": {"type": name}}:
                 return name
         return None

@@ -58,10 +58,10 @@ def resumption_for(
     # A route that answers with `hub.reply` has heartbeats and marks its end, but has no location.
     if url or outcome.header(wire.HEARTBEAT_HEADER):
         tracker = LogTracker(request, options, url)
-    elif may_be_background(request):
-        tracker = BackgroundTracker(request, options, PassingTracker(request, options, outcome))
     elif follow is not None and request.method == "GET":
         tracker = BrowserTracker(request, options, outcome, follow)
+    elif may_be_background(request):
+        tracker = BackgroundTracker(request, options, PassingTracker(request, options, outcome))
     elif options.check_endings:
         tracker = PassingTracker(request, options, outcome)
     else:

@@ -5,6 +5,7 @@ position after them, says whether the stream has ended, and names the request th
 The one here is for midstream's own streams; those for other servers' are in `_foreign`.
 """
 
+import re
 from abc import ABC, abstractmethod
 
 from midstream.client.policy._endings import is_last_frame
@@ -14,6 +15,8 @@ from midstream.errors import EventTooLarge, MidstreamError
 from midstream.sse import resume_from, wire
 from midstream.sse.fields import parse_frame
 from midstream.sse.framing import Framer
+
+_opens_with_data = re.compile(rb"(?::.*\n|event:.*\n)*+data:").match
 
 
 class Unresumable(MidstreamError):
@@ -87,7 +90,7 @@ class BodyTracker(ABC):
 
 
 def join_frames(frames: list[bytes]) -> bytes:
-    return b"\n\n".join([*frames, b""])
+    return b"\n\n".join(frames) + b"\n\n" if frames else b""
 
 
 class LogTracker(BodyTracker):
@@ -141,7 +144,7 @@ class LogTracker(BodyTracker):
         events = []
         for frame in frames:
             # The usual frame has data and then an id, and need not be parsed unless a cut comes.
-            is_usual = b"\nid: " in frame and (frame.startswith(b"data:") or b"\ndata:" in frame)
+            is_usual = _opens_with_data(frame) and frame.rfind(b"\nid: ") >= 0
             if (is_usual and not self._seam) or self._is_new_event(frame):
                 self._last_frame = frame
                 events.append(frame)
