@@ -1,8 +1,11 @@
 """The official SDKs, over real sockets, through a proxy that breaks streams."""
 
+import threading
+
 import anthropic
 import openai
 import pytest
+from starlette.middleware.base import BaseHTTPMiddleware
 
 from midstream.asgi import Resumable
 from midstream.client import AsyncClient, Client, ResumeFailed
@@ -92,3 +95,24 @@ async def test_heartbeats_keep_a_silent_stream_on_its_connection(call, model):
         assert len(await call(CALLERS[0], proxy.url)) == 3
     # Each of the four silences would cost a reconnection, and a busy machine may cost one or two.
     assert proxy.methods["GET"] < 3
+
+
+def test_a_reader_that_the_server_drops_resumes(model):
+    """This outer middleware ends every body cleanly, so only the error tells of the drop."""
+    model.words = [f"{number:100000}" for number in range(150)]
+    inner = Resumable(model, Hub(stall_timeout=0.2))
+    dropped = threading.Event()
+
+    async def watched(scope, receive, send):
+        async def watch(message):
+            if b"reader_dropped" in message.get("body", b""):
+                dropped.set()
+            await send(message)
+
+        await inner(scope, receive, watch)
+
+    app = BaseHTTPMiddleware(watched, lambda request, call_next: call_next(request))
+    with serving(app) as url, Client() as client, CALLERS[0].open(url, client) as stream:
+        assert dropped.wait(30)
+        assert CALLERS[0].text(chunk.model_dump() for chunk in stream) == "".join(model.words)
+    assert model.calls.total() == 1

@@ -21,8 +21,12 @@ def is_last_frame(frame: bytes) -> bool:
         return False
     if event.get("error") or event.get("type") in ("error", "response.failed", "RUN_ERROR"):
         return True
-    judges = (Judge(format_of(kind)) for kind in _KINDS_WITH_A_LAST_EVENT)
-    return any(judge.admit(frame) and judge.whole for judge in judges)
+    for kind in _KINDS_WITH_A_LAST_EVENT:
+        judge = Judge(format_of(kind))
+        # Gemini has no end mark, only a finish reason on its last chunk.
+        if judge.admit(frame) and (judge.whole if kind == "gemini" else judge.over):
+            return True
+    return False
 
 
 class EndingGuard:
