@@ -1,5 +1,6 @@
 """The official SDKs, over real sockets, through a proxy that breaks streams."""
 
+import asyncio
 import threading
 
 import anthropic
@@ -98,21 +99,25 @@ async def test_heartbeats_keep_a_silent_stream_on_its_connection(call, model):
 
 
 def test_a_reader_that_the_server_drops_resumes(model):
-    """This outer middleware ends every body cleanly, so only the error tells of the drop."""
+    """This outer middleware ends even a dropped reader's body cleanly."""
     model.words = [f"{number:100000}" for number in range(150)]
     inner = Resumable(model, Hub(stall_timeout=0.2))
-    dropped = threading.Event()
+    stalled, reconnects = threading.Event(), []
 
     async def watched(scope, receive, send):
         async def watch(message):
-            if b"reader_dropped" in message.get("body", b""):
-                dropped.set()
+            timer = asyncio.get_running_loop().call_later(0.5, stalled.set)
             await send(message)
+            timer.cancel()
 
         await inner(scope, receive, watch)
 
-    app = BaseHTTPMiddleware(watched, lambda request, call_next: call_next(request))
-    with serving(app) as url, Client() as client, CALLERS[0].open(url, client) as stream:
-        assert dropped.wait(30)
+    with (
+        serving(BaseHTTPMiddleware(watched, lambda request, call: call(request))) as url,
+        Client(on_reconnect=reconnects.append) as client,
+        CALLERS[0].open(url, client) as stream,
+    ):
+        assert stalled.wait(30)
         assert CALLERS[0].text(chunk.model_dump() for chunk in stream) == "".join(model.words)
+    assert reconnects
     assert model.calls.total() == 1
