@@ -19,6 +19,7 @@ TOO_LARGE = failure("An event of the stream is larger than the server's limit.")
 SHUT_DOWN = failure("The stream's server shut down before it finished.")
 WRITER_LOST = failure("The stream's writer stopped responding before it finished.", lapsed=True)
 NEVER_STARTED = failure("The stream's writer did not start in time.", lapsed=True)
+NOT_QUEUED = failure("The stream's job could not be queued.")
 TAIL_LOST = failure("The store lost the stream's newest events.")
 STORE_LOST = failure("The stream's writer could not write to the store.")
 

@@ -3,11 +3,10 @@
 import asyncio
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing
 from typing import Any, Self
 
 from midstream.errors import InvalidUtf8, StreamFailed
-from midstream.formats import Judge
 from midstream.hub._cursor import Failure
 from midstream.hub._endings import CANCELLED
 from midstream.hub._observer import Observer, guarded
@@ -17,7 +16,6 @@ from midstream.hub._producing import (
     Writer,
     close_source,
     direct_meta,
-    known_format,
     writing,
 )
 from midstream.hub._reply import REFUSABLE, Reply, refusal
@@ -133,19 +131,24 @@ class Hub:
 
     @asynccontextmanager
     async def writer(
-        self, stream_id: str | None = None, *, kind: str | None = None
+        self,
+        stream_id: str | None = None,
+        *,
+        on_end: OnEnd | None = None,
+        encoded: bool = False,
+        kind: str | None = None,
     ) -> AsyncIterator[Writer]:
         """A new or reserved stream that ends with the `async with` block.
 
         An exception fails it. Raises `StreamExists` for an id in use. Leaving the block waits for
-        the last commit.
+        the last commit, and for `on_end`. The keywords are those of `start`.
         """
         session = await self._session()
         stream_id = generate_id() if stream_id is None else stream_id
         appender = await session.begin(stream_id, direct_meta(kind))
         session.abandon_when_unread(appender, appender.meta.get("abandon_after"))
-        judge = Judge(known_format(appender, kind), check_endings=self._check_endings)
-        async with writing(appender, judge) as writer:
+        writer = Writer(session, appender, kind, encoded)
+        async with writing(session, writer, on_end):
             yield writer
 
     async def reserve(
@@ -170,17 +173,23 @@ class Hub:
         Raises `StreamFailed` at the end of a failed or cancelled stream, `UnknownStream`,
         `EventsExpired`, and `InvalidEventId` if the stream ends before `after`.
         """
+        async with aclosing(self._batches(stream_id, after)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    async def _batches(
+        self, stream_id: str, after: int | None
+    ) -> AsyncGenerator[list[Event], None]:
         stream = await self._stream(stream_id)
         # The writer has applied its own limit, which may be higher than this hub's.
         decoder = Decoder(max_event_bytes=sys.maxsize)
         with closing(stream.cursor(0 if after is None else after + 1, ahead=True)) as cursor:
             try:
                 while (frames := await cursor.read()) is not None:
-                    for event in decoder.push(frames):
-                        yield event
+                    yield decoder.push(frames)
             except InvalidUtf8 as error:  # the middleware stores an app's bytes as they are
-                for event in error.events:
-                    yield event
+                yield list(error.events)
                 raise
             except Failure as failure:
                 raise StreamFailed(failure.ending.message) from None

@@ -28,42 +28,90 @@ logger = logging.getLogger("midstream.hub")
 OnEnd: TypeAlias = Callable[[Status], Awaitable[object] | object]
 
 
+class Batch(list[bytes]):
+    """What `frame_of` or `chunk_of` made of several items, which a source may yield as one."""
+
+
+def frame_of(data: object, event: str | None = None) -> bytes:
+    if type(data) is Event:
+        event, data = event or data.event, data.data
+    return encode(data, event=event)[:-2]
+
+
+def chunk_of(data: object, event: str | None = None) -> bytes:
+    if event is not None:
+        raise TypeError("encoded SSE names its own events")
+    if not isinstance(data, str | bytes | bytearray | memoryview):
+        raise TypeError(f"encoded SSE is text or bytes, not {type(data).__name__}")
+    return data.encode() if isinstance(data, str) else bytes(data)
+
+
 class Writer:
     """Writes one stream, named `stream_id`. `Hub.writer` makes it."""
 
-    def __init__(self, appender: Appender, judge: Judge) -> None:
+    def __init__(
+        self, session: Session, appender: Appender, kind: str | None, encoded: bool
+    ) -> None:
         self.stream_id = appender.stream_id
         self._appender = appender
-        self._judge = appender.judge = judge
         self._told = False
+        self._encode = chunk_of if encoded else frame_of
+        self._recorder: Recorder | None = None
+        format, check_endings = known_format(appender, kind), session.check_endings
+        if encoded:
+            limit = session.limits.max_event_bytes
+            intake = Intake(format, max_event_bytes=limit, check_endings=check_endings)
+            self._recorder = Recorder(intake)
+            self._recorder.attach(appender)
+        else:
+            self._judge = appender.judge = Judge(format, check_endings=check_endings)
 
     async def send(self, data: object, event: str | None = None) -> None:
         """Add an event: a payload as `sse.encode` takes it, or an `Event`.
+
+        To an `encoded` writer, `data` is SSE as text or bytes, cut anywhere.
 
         It is committed in the background; `send` waits only when the store has fallen behind.
         Raises `StreamEnded` once the stream was cancelled, deleted or failed.
         """
         if not self._appender.accepting:
             raise self._refusal()
-        if self._add(data, event):
+        if self._add(self._encode(data, event)):
             await self.flush()
 
     async def flush(self) -> None:
         """Wait until every event sent so far is committed, or raise `StreamEnded`."""
+        if self._recorder is not None:
+            await self._recorder.drain()
         sent = self._appender.next_seq
         await self._appender.flush()
         if self._appender.head.next < sent:
             raise self._refusal()
 
-    def _add(self, data: object, event: str | None = None) -> bool:
-        if type(data) is Event:
-            event, data = event or data.event, data.data
-        frame = encode(data, event=event)[:-2]
+    def _add(self, piece: bytes) -> bool:
+        """Take what `_encode` made, and say whether to `_catch_up` before more."""
+        if self._recorder is not None:
+            return self._recorder.push(piece)
         judge = self._judge
-        return (not judge.watching or judge.admit(frame)) and self._appender.add(frame)
+        return (not judge.watching or judge.admit(piece)) and self._appender.add(piece)
+
+    async def _add_all(self, batch: Batch) -> None:
+        """Take as much as the stream still accepts."""
+        appender = self._appender
+        for piece in batch:
+            if not appender.accepting:
+                break
+            if self._add(piece):
+                await self._catch_up()
+
+    def _catch_up(self) -> Awaitable[None]:
+        return self._appender.flush() if self._recorder is None else self._recorder.drain()
 
     def _complete(self) -> None:
-        end_by_verdict(self._appender, ending_for(self._judge.fault()))
+        if self._recorder is not None:
+            self._recorder.complete()
+        else:
+            end_by_verdict(self._appender, ending_for(self._judge.fault()))
 
     def _refusal(self) -> StreamEnded:
         self._told = True
@@ -71,17 +119,23 @@ class Writer:
 
 
 @asynccontextmanager
-async def writing(appender: Appender, judge: Judge) -> AsyncIterator[Writer]:
-    """A writer whose stream ends with the block."""
-    writer = Writer(appender, judge)
+async def writing(session: Session, writer: Writer, on_end: OnEnd | None) -> AsyncIterator[None]:
+    """End the writer's stream with the block, and then wait for `on_end`."""
+    appender = writer._appender
+    left: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    concluding = on_end and _conclude_later(session, appender, left, on_end)
     try:
-        yield writer
+        await mark_unsettled(session, appender, on_end)
+        yield
         writer._complete()
     except BaseException as error:
         appender.break_off(source_failed(error))
         raise
     finally:
+        left.set_result(None)
         await appender.flush()
+        if concluding:
+            await asyncio.shield(concluding)
     # A cancellation is somebody's wish. Any other loss must not pass for a whole stream.
     outcome = appender.head.outcome
     if not writer._told and not (isinstance(outcome, Ending) and outcome.state is not State.FAILED):
@@ -196,10 +250,7 @@ class Production:
         return direct_meta(self.kind)
 
     async def prepare(self, session: Session, appender: Appender) -> None:
-        """Mark a topic's stream as current until its `on_end` has returned."""
-        if self.on_end is not None and appender.topic:
-            lease = session.limits.lease
-            await session.keys.bind(unsettled_key(appender.stream_id), None, "on_end", lease)
+        await mark_unsettled(session, appender, self.on_end)
 
     def start(self, session: Session, appender: Appender) -> None:
         consuming = asyncio.create_task(self._consume(session, appender), name="midstream source")
@@ -207,7 +258,7 @@ class Production:
         unread_for = appender.meta.get("abandon_after", self.abandon_after)
         session.abandon_when_unread(appender, unread_for)
         if self.on_end is not None:
-            keep(session.duties, _Unstoppable(_conclude(session, appender, consuming, self.on_end)))
+            _conclude_later(session, appender, consuming, self.on_end)
 
     async def _consume(self, session: Session, appender: Appender) -> None:
         """Write all of the source, or stop and close it when the stream is ended from outside."""
@@ -227,8 +278,7 @@ class Production:
         try:
             if appender.accepting:
                 items = aiter(self.source)
-                write = _write_encoded if self.encoded else _write_payloads
-                await write(items, session, appender, known_format(appender, self.kind))
+                await _write_all(items, Writer(session, appender, self.kind, self.encoded))
         except (Exception, asyncio.CancelledError) as error:
             if came_from_outside(error):
                 raise
@@ -259,38 +309,33 @@ def unsettled_key(stream_id: str) -> str:
     return key_name("unsettled", stream_id)
 
 
-async def _write_payloads(
-    items: AsyncIterable[object], session: Session, appender: Appender, format: Format | None
-) -> None:
-    writer = Writer(appender, Judge(format, check_endings=session.check_endings))
+async def mark_unsettled(session: Session, appender: Appender, on_end: OnEnd | None) -> None:
+    """Keep a topic's stream current until its `on_end` has returned."""
+    if on_end is not None and appender.topic:
+        lease = session.limits.lease
+        await session.keys.bind(unsettled_key(appender.stream_id), None, "on_end", lease)
+
+
+async def _write_all(items: AsyncIterable[object], writer: Writer) -> None:
+    appender, encode_item = writer._appender, writer._encode
     async for item in items:
-        if not appender.next_seq and _looks_encoded(item):
-            logger.warning("A source yields SSE, which is sent as data. Pass encoded=True.")
-        if writer._add(item):
-            await appender.flush()
+        if type(item) is Batch:
+            await writer._add_all(item)
+        else:
+            if not appender.next_seq and encode_item is frame_of:
+                warn_if_encoded(item)
+            if writer._add(encode_item(item)):
+                await writer._catch_up()
+        if not appender.accepting:
+            return
     writer._complete()
 
 
-def _looks_encoded(item: object) -> bool:
+def warn_if_encoded(item: object) -> None:
     if isinstance(item, bytes):
         item = item[:6].decode("latin-1") + item[-2:].decode("latin-1")
-    return isinstance(item, str) and item.startswith(("data:", "event:")) and item.endswith("\n\n")
-
-
-async def _write_encoded(
-    items: AsyncIterable[object], session: Session, appender: Appender, format: Format | None
-) -> None:
-    limit, check_endings = session.limits.max_event_bytes, session.check_endings
-    recorder = Recorder(Intake(format, max_event_bytes=limit, check_endings=check_endings))
-    recorder.attach(appender)
-    async for item in items:
-        if not isinstance(item, str | bytes | bytearray | memoryview):
-            raise TypeError(f"an encoded source yields text or bytes, not {type(item).__name__}")
-        if recorder.push(item.encode() if isinstance(item, str) else bytes(item)):
-            await recorder.drain()
-        if not appender.accepting:
-            return
-    recorder.complete()
+    if isinstance(item, str) and item.startswith(("data:", "event:")) and item.endswith("\n\n"):
+        logger.warning("A source yields SSE, which is sent as data. Pass encoded=True.")
 
 
 class _Unstoppable(asyncio.Task[None]):
@@ -300,8 +345,14 @@ class _Unstoppable(asyncio.Task[None]):
         return self.get_loop().is_running() and super().cancel(msg)
 
 
+def _conclude_later(
+    session: Session, appender: Appender, consuming: asyncio.Future[None], on_end: OnEnd
+) -> asyncio.Future[None]:
+    return keep(session.duties, _Unstoppable(_conclude(session, appender, consuming, on_end)))
+
+
 async def _conclude(
-    session: Session, appender: Appender, consuming: asyncio.Task[None], on_end: OnEnd
+    session: Session, appender: Appender, consuming: asyncio.Future[None], on_end: OnEnd
 ) -> None:
     """Call `on_end` once the ending is committed and the source has cleaned up."""
     stream_id, keys, lease = appender.stream_id, session.keys, session.limits.lease

@@ -9,25 +9,29 @@ An idempotency key is a third one, bound after the swap and before the source is
 """
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
-from midstream.errors import InvalidField, StreamExists
+from midstream.errors import InvalidField, MidstreamError, StreamExists
 from midstream.formats import Audience, audience_of
 from midstream.hub._appender import Appender
-from midstream.hub._endings import CANCELLED
+from midstream.hub._endings import CANCELLED, NOT_QUEUED
 from midstream.hub._head import Meta, unknown
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
 from midstream.hub._producing import OnEnd, Production, close_source, direct_meta, unsettled_key
 from midstream.hub._reply import REFUSABLE, Reply, located, nothing_left, refusal, unused_key
-from midstream.hub._session import Session
+from midstream.hub._session import Session, keep
 from midstream.hub._stream import Stream
 from midstream.sse import wire
 from midstream.stores.limits import Limits
 
 ABANDON_AFTER = 600.0
 RESERVE_TIMEOUT = 300.0
+
+Enqueue: TypeAlias = Callable[[str], Awaitable[object] | object]
 
 _POLL = 0.02
 
@@ -98,17 +102,31 @@ class Topic:
         replace: bool = False,
         kind: str | None = None,
         abandon_after: float | None = ABANDON_AFTER,
+        enqueue: Enqueue | None = None,
     ) -> str:
         """As `Hub.reserve`, for the topic's next stream, with the rules of `start`.
 
-        `Hub.start` or `Hub.writer` with the returned id takes it, in any process.
+        `Hub.start` or `Hub.writer` with the returned id takes it, in any process. `enqueue` is
+        awaited with that id to queue the job, unless the key was seen before. If it raises, so does
+        this, and the stream has failed.
         """
         own = direct_meta(kind) | {"abandon_after": abandon_after}
+        made: list[str] = []
 
         async def make(session: Session, stream_id: str, meta: Meta) -> None:
             await session.reserve(stream_id, {**own, **meta}, timeout, self.name)
+            made.append(stream_id)
 
-        return await self._succeed(await self._session(), make, idempotency_key, replace, timeout)
+        session = await self._session()
+        stream_id = await self._succeed(session, make, idempotency_key, replace, timeout)
+        if enqueue is not None and stream_id in made:
+            try:
+                if inspect.isawaitable(result := enqueue(stream_id)):
+                    await result
+            except BaseException:
+                await asyncio.shield(keep(session.duties, _fail_unqueued(session, stream_id)))
+                raise
+        return stream_id
 
     async def current(self) -> str | None:
         """The id of the stream that is queued or running, or whose `on_end` has not returned."""
@@ -232,6 +250,11 @@ class Topic:
         finally:
             if is_made and not is_used:
                 await session.discard(stream_id)
+
+
+async def _fail_unqueued(session: Session, stream_id: str) -> None:
+    with suppress(MidstreamError):  # it then fails at its timeout
+        await (await session.stream(stream_id)).end(NOT_QUEUED)
 
 
 async def _if_current(session: Session, stream_id: str | None) -> Stream | None:
