@@ -47,7 +47,8 @@ node:
 
 lint-js: node
 	$(NODE_BIN)/eslint --config tests/node/eslint.config.js \
-		src/midstream/client/browser tests/node tests/browser benchmarks/browser.js
+		src/midstream/client/browser src/midstream/server/console/static \
+		tests/node tests/browser benchmarks/browser.js
 	$(NODE_BIN)/tsc --project tests/node
 
 format: $(VENV)/.dev
