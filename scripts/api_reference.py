@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
-MODULES = ["sse", "llm", "a2a", "hub", "asgi", "asgi.starlette", "client"]
+MODULES = ["sse", "llm", "a2a", "hub", "asgi", "asgi.starlette", "client", "metrics"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 INTRODUCTION = """\
 # API reference
