@@ -50,3 +50,12 @@ async def test_a_dead_writers_stream_is_found_among_the_failed(shared_store_url)
         faults.down = True
 
         assert await eventually(lambda: ids(hub, state="failed")) == [stream_id]
+
+
+async def test_resumes_are_counted_beyond_those_that_are_kept(hub):
+    stream_id = await write(hub, ["a", "b"])
+    for _ in range(60):
+        await collect(hub.events(stream_id, after=0))
+
+    status = await hub.status(stream_id)
+    assert (len(status.resumes), status.resume_count) == (50, 60)

@@ -30,6 +30,7 @@ class _OwnTally(msgspec.Struct, omit_defaults=True):
 
     readers: int = 0
     resumes: list[Resume] = []
+    older_resumes: int = 0  # how many more there were
 
 
 class Readership(msgspec.Struct, frozen=True):
@@ -38,6 +39,7 @@ class Readership(msgspec.Struct, frozen=True):
     readers: int
     idle: float  # seconds since the last one was seen
     resumes: tuple[Resume, ...]
+    resume_count: int
 
 
 _decode_tally = msgspec.json.Decoder(_OwnTally).decode
@@ -60,6 +62,7 @@ class ReaderCounter:
         local = self._reading.get(stream_id) or self._left.pop(stream_id, None) or _OwnTally()
         local.readers += 1
         if after is not None:
+            local.older_resumes += len(local.resumes) == _RESUMES_KEPT
             local.resumes = [*local.resumes[1 - _RESUMES_KEPT :], Resume(time(), after)]
         self._reading[stream_id] = self._changed[stream_id] = local
         self._due.set()
@@ -91,7 +94,8 @@ class ReaderCounter:
             idle = 0.0 if readers else min((age for _, age in decoded), default=float("inf"))
             resumes = [resume for local, _ in decoded for resume in local.resumes]
             resumes.sort(key=lambda resume: resume.at)
-            readerships.append(Readership(readers, idle, tuple(resumes)))
+            count = len(resumes) + sum(local.older_resumes for local, _ in decoded)
+            readerships.append(Readership(readers, idle, tuple(resumes), count))
         return readerships
 
     async def announce(self) -> None:

@@ -28,7 +28,8 @@ class Status:
 
     `events` counts all that were committed, and `first` is the seq of the oldest still kept.
     `error` says why it failed or was cancelled, as its readers are told, and `cause` may say more.
-    `readers` and the latest `resumes` cover every process. Times are seconds since the epoch.
+    `readers`, the latest `resumes` and the `resume_count` of all cover every process. Times are
+    seconds since the epoch.
     `topic`, the request's `path`, the stream's `kind` and its `model` are set where it has them.
     """
 
@@ -46,6 +47,7 @@ class Status:
     path: str | None = None
     kind: str | None = None
     model: str | None = None
+    resume_count: int = 0
 
 
 class Stream:
@@ -80,6 +82,7 @@ class Stream:
             path=meta.get("path"),
             kind=meta.get("kind", "").partition(":")[0] or None,
             model=meta.get("model"),
+            resume_count=readership.resume_count,
         )
 
     def position(self, last_event_id: str | None) -> int | None:
