@@ -6,11 +6,16 @@ has, the judge is *off*, and the stream is whole wherever it stops.
 
 A check is as strict as its reader, but an event that the reader refuses still reaches the clients,
 so the judge goes on after one. Only broken JSON fails the answer, since a piece of it is lost.
+
+A stream can thus complete although `midstream read` fails on it, and so can one whose task failed.
+The judge words that as a *flaw*, for the operator. Readers are told nothing of it.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Final
 
+from midstream.errors import StreamFailed
 from midstream.formats._checks import (
     Check,
     check_for,
@@ -24,7 +29,8 @@ from midstream.formats._checks import (
 )
 from midstream.formats._kinds import PLAIN, Format, format_of
 from midstream.formats.agents import AgentFormat
-from midstream.sse.payloads import json_or_none
+from midstream.formats.answers import AnswerFold
+from midstream.sse.payloads import LARGE_PAYLOAD_BYTES, json_or_none
 
 # The most of a provider's own words that are passed on in an error.
 MAX_MESSAGE_LENGTH: Final = 4096
@@ -36,6 +42,11 @@ _MAX_STRANGERS: Final = 3
 _ANSWER_STOPPED: Final = "The stream's source stopped before the answer was whole."
 _TASK_STOPPED: Final = "The agent's stream stopped before its task finished or asked for input."
 _DAMAGED: Final = "An event of the answer is damaged."
+# How the cause of a cut answer begins.
+STOPPED: Final = "the stream stopped"
+
+# Only a frame that has one of these is worth reading again, to see if it reports a failure.
+_BAD_NEWS: Final = re.compile(rb"error|abort|fail|reject|cancel|FAIL|REJECT|CANCEL")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +97,7 @@ class Judge:
         # A check that has refused an event is replaced, and the new one has missed the start.
         self._lost_track = False
         self._model = ""
+        self._flaw = ""
 
     @property
     def model(self) -> str:
@@ -115,6 +127,10 @@ class Judge:
         if check is None:
             return not self.watching or self._look(frame)
         if frame.find(b"data: {") < 0 and is_aside(frame):
+            if not self._flaw and _is_quick_to_read(frame):
+                fresh = check_for(self.format)
+                fresh.see(frame)
+                self._flaw = fresh.unreadable or ""
             return True
         check.see(frame)
         if check.over or check.error is not None or check.unreadable is not None:
@@ -128,6 +144,14 @@ class Judge:
         """
         if self._failure is not None or not self._check_endings:
             return self._failure
+        return self._truncation(cut, in_payload)
+
+    def flaw(self) -> str:
+        """Why a stream that completes now holds no good answer, as `midstream read` puts it."""
+        fault = None if self._flaw else self._failure or self._truncation()
+        return (fault.cause if fault else self._flaw)[:MAX_MESSAGE_LENGTH]
+
+    def _truncation(self, cut: bool = False, in_payload: bool = False) -> Fault | None:
         if self._check is None and not self._chat_opening:
             return None
         is_agent = isinstance(self.format, AgentFormat)
@@ -135,7 +159,7 @@ class Judge:
         if self.whole and (not cut or (self._end_marked and not is_agent and not in_payload)):
             return None
         place = "inside an event" if cut else "between events"
-        cause = f"the stream stopped {place}, before its end was marked"
+        cause = f"{STOPPED} {place}, before its end was marked"
         return Fault("stream_failed", _TASK_STOPPED if is_agent else _ANSWER_STOPPED, cause)
 
     def _look(self, frame: bytes) -> bool:
@@ -152,6 +176,7 @@ class Judge:
             return self._follow("chat", frame)
         else:
             self._strangers += 1
+            self._note_failure(frame)
         if self._fillers > _MAX_FILLERS or self._strangers > _MAX_STRANGERS:
             if self._chat_opening:
                 return self._follow("chat", frame)
@@ -181,18 +206,33 @@ class Judge:
         if not check.over:
             return True
         self._end_marked = check.whole or self._lost_track
+        if isinstance(self.format, AgentFormat) or self.format.kind == "ai-sdk":
+            self._note_failure(frame)
         # An agent's clients read on after a turn's last event.
         if self.whole or not self._check_endings or isinstance(self.format, AgentFormat):
             return True
         return self._failure is not None and self._failure.logged
+
+    def _note_failure(self, frame: bytes) -> None:
+        """Read a frame that may report an error, a failed task or an aborted run by itself."""
+        if not self._flaw and _is_quick_to_read(frame) and _BAD_NEWS.search(frame):
+            fold = AnswerFold()
+            fold.push(frame)
+            fold.finish()
+            self._flaw = str(fold.error) if isinstance(fold.error, StreamFailed) else ""
 
     def _pass_over(self, check: Check, frame: bytes) -> None:
         data = (fields_of(frame).data or b"").lstrip()
         is_broken = data.startswith(b"{") and json_or_none(data) is None
         if is_broken and self._failure is None and not self._end_marked:
             self._failure = Fault("stream_failed", _DAMAGED, check.unreadable or "")
+        self._flaw = self._flaw or check.unreadable or ""
         self._lost_track, self._model = True, self.model
         self._check = check_for(self.format)
+
+
+def _is_quick_to_read(frame: bytes) -> bool:
+    return len(frame) <= LARGE_PAYLOAD_BYTES and frame.count(b"\n") < 1000
 
 
 def _concludes_chat(frame: bytes) -> bool:

@@ -104,6 +104,8 @@ class Appender:
     def end(self, ending: Ending) -> None:
         """End the stream after the frames queued so far, unless it is ending already."""
         if self.accepting:
+            if ending == COMPLETED and self.judge and (flaw := self.judge.flaw()):
+                self.describe(flaw=flaw.encode(errors="replace").decode())
             self._ending = ending
             self._enqueue(self)
             self._stop()

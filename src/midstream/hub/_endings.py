@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from midstream.formats import Fault
+from midstream.formats import STOPPED, Fault
 from midstream.stores.contract import Ending, Record, State
 
 COMPLETED = Ending(State.COMPLETED)
@@ -23,12 +23,22 @@ NOT_QUEUED = failure("The stream's job could not be queued.")
 TAIL_LOST = failure("The store lost the stream's newest events.")
 STORE_LOST = failure("The stream's writer could not write to the store.")
 
+_RAISED = "the source raised"
+
 
 def source_failed(cause: str | BaseException) -> Ending:
     # An exception's text may quote a prompt or a key, so only the log has it.
     if isinstance(cause, BaseException):
-        cause = f"the source raised {type(cause).__name__}"
+        cause = f"{_RAISED} {type(cause).__name__}"
     return replace(SOURCE_FAILED, cause=cause)
+
+
+def was_cut(error: str | None, cause: str | None) -> bool:
+    """Whether a status with these words is of a stream that stopped short, and reported nothing."""
+    if cause is None or cause == error:
+        return False
+    is_unfinished = error == SOURCE_FAILED.message and not cause.startswith(_RAISED)
+    return is_unfinished or cause.startswith(STOPPED)
 
 
 def ending_for(fault: Fault | None) -> Ending:

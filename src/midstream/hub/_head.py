@@ -13,6 +13,7 @@ A stream's meta is a JSON object. The hub knows the members below, and the layer
 | `reserved` | It waited for its writer |
 | `hidden` | It stood for a request that got no stream, and is not listed |
 | `kind`, `model`, `path` | Its format, and what the console shows |
+| `flaw` | Why it holds no good answer, although it completed |
 | `ids` | `[name, base]`: its events have the ids `<name>:<base + seq>` |
 | `keys` | The keys that name it, which its writer keeps alive |
 | `abandon_after` | For the writer that takes a reservation |

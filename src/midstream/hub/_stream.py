@@ -28,6 +28,7 @@ class Status:
 
     `events` counts all that were committed, and `first` is the seq of the oldest still kept.
     `error` says why it failed or was cancelled, as its readers are told, and `cause` may say more.
+    A completed stream has a `cause` if its answer is no good, as when an agent's task failed.
     `readers`, the latest `resumes` and the `resume_count` of all cover every process. Times are
     seconds since the epoch.
     `topic`, the request's `path`, the stream's `kind` and its `model` are set where it has them.
@@ -77,7 +78,7 @@ class Stream:
             ended_at=record.ended_at,
             readers=readership.readers,
             resumes=readership.resumes,
-            cause=(ending.cause or None) if ending else None,
+            cause=(ending.cause or meta.get("flaw")) if ending else None,
             topic=record.topic or None,
             path=meta.get("path"),
             kind=meta.get("kind", "").partition(":")[0] or None,

@@ -15,6 +15,7 @@ from midstream.hub._endings import (
     end_of,
     failure,
     source_failed,
+    was_cut,
 )
 from midstream.hub._head import Meta, numbering, unknown
 from midstream.hub._hub import checks_endings, limits_of, session_of
@@ -81,5 +82,6 @@ __all__ = [
     "unknown",
     "unused_key",
     "wait_until",
+    "was_cut",
     "whole",
 ]
