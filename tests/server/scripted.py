@@ -90,14 +90,14 @@ class Scripted(ThreadingHTTPServer):
 class Asking:
     """A request on a connection of its own. It is sent at once, and its response read on demand."""
 
-    def __init__(self, server, target="/v1/stream", *headers, method="GET", body=b""):
+    def __init__(self, server, target="/v1/stream", *headers, method="GET", body=b"", http="1.1"):
         self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=30)
         if not any(header.startswith("Host:") for header in headers):
             headers = f"Host: 127.0.0.1:{server.port}", *headers
         if body and CHUNKED not in headers:
             headers = *headers, f"Content-Length: {len(body)}"
-        head = "\r\n".join([f"{method} {target} HTTP/1.1", *headers, "", ""])
-        with suppress(BrokenPipeError):
+        head = "\r\n".join([f"{method} {target} HTTP/{http}", *headers, "", ""])
+        with suppress(ConnectionError):
             self.socket.sendall(head.encode(errors="surrogateescape") + body)
         self._response = HTTPResponse(self.socket, method=method)
         self.received = b""

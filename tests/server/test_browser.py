@@ -5,6 +5,8 @@ import asyncio
 import pytest
 from starlette.responses import HTMLResponse
 
+from tests.server.scripted import Asking
+from tests.server.streams import error_of
 from tests.support.proxy import CLOSE, CUT, FaultyProxy
 from tests.support.servers import serving
 
@@ -54,3 +56,33 @@ async def test_fetch_finds_the_location_and_resumes(site, relay, upstream):
     (await asyncio.to_thread(upstream.call)).stream(b"data: one\n\n", b"data: two\n\n").end()
     assert "data: two" in await text
     assert "data: one" not in await text
+
+
+SNOOPING_PAGE = b"""<script>
+    async function attempt(action) {
+        try { return await action(); } catch (error) { return error.name; }
+    }
+    window.found = Promise.all([
+        attempt(() => JSON.stringify({...sessionStorage, ...localStorage})),
+        attempt(() => open("/_midstream/").document.title),
+        attempt(() => fetch("/_midstream/health").then(response => response.status)),
+        attempt(() => navigator.serviceWorker.register("/worker.js").then(() => "registered")),
+    ]);
+</script>"""
+
+
+@pytest.mark.parametrize("headers", [["Content-Type: text/html"], []], ids=["typed", "sniffed"])
+async def test_a_relayed_page_has_no_way_to_the_console(page, upstream, relay, headers):
+    await page.route("**/favicon.ico", lambda route: route.abort())
+    await page.goto(relay.console_url)
+    assert relay.token in await page.evaluate("JSON.stringify({...sessionStorage})")
+    loading = asyncio.create_task(page.goto(f"{relay.url}/page"))
+    (await asyncio.to_thread(upstream.call)).answer(SNOOPING_PAGE, *headers)
+    await loading
+    found = await page.evaluate("window.found")
+    assert found == ["SecurityError", "SecurityError", "TypeError", "SecurityError"]
+
+
+def test_a_service_worker_is_not_relayed(relay, upstream):
+    asking = Asking(relay, "/worker.js", "Service-Worker: script")
+    assert error_of(asking) == (403, "forbidden_worker")

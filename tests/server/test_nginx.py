@@ -1,10 +1,11 @@
 """Behind real nginx, with its default buffering."""
 
+from http.client import IncompleteRead
 from types import SimpleNamespace
 
 import pytest
 
-from tests.server.scripted import Asking
+from tests.server.scripted import CHUNKED, Asking
 from tests.server.streams import outcome
 from tests.support.nginx import running_nginx
 
@@ -43,3 +44,12 @@ def test_tokens_arrive_one_by_one_and_a_long_silence_survives(nginx, upstream):
         assert outcome(asking.body()) == (["0", "1", "2"], None)
         resumed = Asking(nginx, f"{path}{asking.location[1:]}&after=1")
         assert outcome(resumed.body()) == (["2"], None)
+
+
+def test_a_cut_answer_stays_cut_although_nginx_speaks_http_1_0(nginx, upstream):
+    asking = Asking(nginx, "/default/v1/lines")
+    call = upstream.call().start(CHUNKED, "X-Accel-Buffering: no").send(b"{}\n")
+    asking.until(b"\n")
+    call.drop()
+    with pytest.raises(IncompleteRead):
+        asking.body()

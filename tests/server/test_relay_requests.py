@@ -3,17 +3,17 @@
 import gzip
 import json
 import os
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from http.client import IncompleteRead
+from urllib.parse import urljoin
 
+import openai
 import pytest
 
 from tests.server.scripted import CHUNKED, SSE, Asking, refusing_port
 from tests.server.streams import error_of
-from tests.support.environment import program
-from tests.support.models import CALLERS, TEXT, MockModel
+from tests.support.models import CALLERS, chat_frames
 from tests.support.serve import Serve
-from tests.support.servers import serving
 
 MIB = 2**20
 
@@ -60,7 +60,7 @@ def test_the_upstream_is_offered_only_compression_that_both_can_read(
 def test_another_answer_passes_unchanged(relay, upstream, status):
     body = gzip.compress(b'{"error": {"message": "slow down"}}')
     headers = ["content-encoding: gzip", "retry-after: 7", "x-ratelimit-remaining: 0"]
-    headers += ["set-cookie: a=1", "set-cookie: b=2", f"location: {upstream.url}/elsewhere"]
+    headers += ["set-cookie: a=1", "set-cookie: b=2", "location: https://a.test/elsewhere"]
     headers += ["date: Sat, 01 Jan 2000 00:00:00 GMT", "server: model", f"x-long: {'x' * 20_000}"]
     asking = Asking(relay)
     call = upstream.call()
@@ -128,8 +128,8 @@ def test_a_body_past_64_mib_is_refused_before_it_is_sent(relay, upstream):
 
 def test_a_request_is_never_forwarded_without_its_whole_body(relay, upstream):
     Asking(relay, "/", "Content-Length: 10", method="POST").close()
-    asking = Asking(relay, "/", "Connection: Upgrade", "Upgrade: h2c", method="POST", body=b"{}")
-    assert asking.response.status == 400
+    broken = Asking(relay, "/", CHUNKED, method="POST", body=b"2\r\n{}\r\nno size\r\n")
+    assert error_of(broken) == (400, "invalid_request")
 
 
 @pytest.fixture(scope="module")
@@ -179,14 +179,63 @@ def test_odd_bytes_in_a_header_break_neither_request_nor_answer(relay, upstream)
     assert (asking.body(), asking.response.getheader("x-name")) == (b"fine", "a b")
 
 
-def test_an_https_upstream_is_verified(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    command = [program("openssl"), *options.split(), "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
-    with serving(MockModel(), ssl_keyfile=key, ssl_certfile=certificate) as url:
-        secure = url.replace("http:", "https:")
-        with Serve("--upstream", secure) as server:
-            assert b"certificate is not trusted" in Asking(server).body()
-        with Serve("--upstream", secure, env={"SSL_CERT_FILE": str(certificate)}) as server:
-            assert CALLERS[0].text(CALLERS[0].call(server.url)) == TEXT
+def test_an_upstreams_headers_are_bounded(relay, upstream):
+    asking = Asking(relay)
+    call = upstream.call().write(b"HTTP/1.1 200 OK\r\nX-Long: " + b"x" * 70_000)
+    assert error_of(asking) == (502, "upstream_unreachable")
+    assert b"more than 65536 bytes of headers" in asking.body()
+    assert call.is_closed_within(10)
+
+
+def test_interim_responses_and_trailers_are_passed_over(relay, upstream):
+    asking = Asking(relay)
+    call = upstream.call().write(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n")
+    call.start(CHUNKED).send(b"fine").write(b"0\r\nX-Late: 1\r\n\r\n").drop()
+    assert asking.body() == b"fine"
+    assert asking.response.getheaders() == [("transfer-encoding", "chunked")]
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_a_connection_is_used_again_and_only_a_safe_request_survives_its_closing(
+    relay, upstream, method
+):
+    first = Asking(relay)
+    call = upstream.call().write(b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n1")
+    assert first.body() == b"1"
+    second = Asking(relay, "/second", method=method)
+    assert call.rfile.readline() == f"{method} /second HTTP/1.1\r\n".encode()
+    call.drop()
+    if method == "GET":
+        upstream.call().answer(b"2")
+        assert second.body() == b"2"
+    else:
+        assert error_of(second) == (502, "upstream_unreachable")
+
+
+def test_a_redirect_keeps_the_sdk_on_the_relay_with_its_key(relay, upstream):
+    with ThreadPoolExecutor() as pool, openai.OpenAI(base_url=relay.url, api_key="k") as sdk:
+        answer = pool.submit(sdk.chat.completions.create, model="m", messages=[], stream=True)
+        upstream.call().answer(b"", f"Location: {upstream.url}/v2/chat?a=1", status=307)
+        call = upstream.call().stream(*chat_frames(["Hi"]))
+        call.end()
+        assert "midstream-location" in answer.result().response.headers
+        assert CALLERS[0].text(chunk.model_dump() for chunk in answer.result()) == "Hi"
+    assert (call.target, call.headers["authorization"]) == ("/v2/chat?a=1", "Bearer k")
+
+
+@pytest.mark.parametrize(
+    ("location", "followed"),
+    [
+        ("{upstream}/api/v1/b/?version=2&x=1#part", "https://front.test/llm/b/?x=1#part"),
+        ("/api/v1/b", "https://front.test/llm/b"),
+        ("/api/v1", "https://front.test/llm/"),
+        ("b", "https://front.test/llm/chat/b"),
+        ("{upstream}/api/v11", "{upstream}/api/v11"),
+        ("https://a.test/api/v1/b", "https://a.test/api/v1/b"),
+    ],
+)
+def test_a_redirect_holds_behind_a_prefix_on_either_side(narrow, upstream, location, followed):
+    asking = Asking(narrow, "/chat/a")
+    upstream.call().answer(b"", f"Location: {location.format(upstream=upstream.url)}", status=308)
+    given = asking.response.getheader("location")
+    assert urljoin("https://front.test/llm/chat/a", given) == followed.format(upstream=upstream.url)

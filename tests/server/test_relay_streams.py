@@ -112,6 +112,44 @@ def test_a_dropped_upstream_gives_all_its_events_and_then_an_error(
     assert outcome(Asking(relay, asking.location).body()) == (payloads, error)
 
 
+def test_the_operator_is_told_why_a_stream_broke_off(relay, upstream):
+    asking = Asking(relay)
+    upstream.call().stream(b"data: 1\n\n").drop()
+    assert "upstream" not in outcome(asking.body())[1]["message"]
+    assert statuses(relay.store)[asking.stream_id].cause == "the upstream closed the connection"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b'{"error": {"message": "no such model"}}', "no such model"),
+        (b"Please sign in to the network.\n", "Please sign in"),
+        (b'{"object": "chat.completion", "choices": [{"message": {"content": "Hi"}}]}', '"Hi"'),
+    ],
+)
+def test_a_body_that_is_only_labelled_a_stream_reaches_the_reader(relay, upstream, body, words):
+    asking = Asking(relay)
+    upstream.call().answer(body, SSE)
+    payloads, error = outcome(asking.body())
+    assert (payloads, error["type"]) == ([], "upstream_error")
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize("comment", [b":\n", b": ping\n\n"])
+def test_other_streams_go_on_while_a_gzip_bomb_is_inflated(relay, upstream, comment):
+    other, other_call = Asking(relay), upstream.call().stream()
+    bombed, bombed_call = Asking(relay), upstream.call()
+    comments = comment * (30 * 2**20 // len(comment))
+    bomb = gzip.compress(b"data: first\n\n%b\ndata: last\n\n" % comments, 3)
+    bombed_call.answer(bomb, SSE, "Content-Encoding: gzip")
+    bombed.until(b"first")
+    other_call.send(b"data: meanwhile\n\n").end()
+    assert outcome(other.body()) == (["meanwhile"], None)
+    assert outcome(bombed.body()) == (["first", "last"], None)
+    ended = statuses(relay.store)
+    assert ended[other.stream_id].ended_at < ended[bombed.stream_id].ended_at
+
+
 def test_events_that_come_with_the_headers_and_the_drop_are_kept(relay, upstream):
     asking = Asking(relay)
     upstream.call().stream(b"data: 1\n\n").drop()
@@ -186,7 +224,7 @@ def test_leaving_an_answer_that_is_no_stream_stops_the_upstream(relay, upstream)
 
 
 def test_there_is_no_cap_on_connections(relay, upstream):
-    askings = [Asking(relay) for _ in range(150)]  # aiohttp's default is 100
+    askings = [Asking(relay) for _ in range(150)]
     for call in [upstream.call() for _ in askings]:
         call.stream(b"data: 1\n\n").end()
     assert [data(asking.body()) for asking in askings] == [["1"]] * 150

@@ -15,7 +15,7 @@ import pytest
 from midstream.client import AsyncClient, Client
 from tests.server.scripted import Asking
 from tests.server.streams import statuses
-from tests.support.models import CALLERS, TEXT, MockModel
+from tests.support.models import CALLERS, FRAMES, TEXT, WORDS, MockModel
 from tests.support.proxy import CLOSE, CUT, RESET, STALL, FaultyProxy
 from tests.support.serve import Serve
 from tests.support.servers import serving
@@ -152,6 +152,18 @@ def test_a_stock_sdk_raises_on_a_failed_stream(server, model, caller):
         caller.call(server.url)
     with pytest.raises((openai.APIError, anthropic.APIError), match="failed before it finished"):
         asyncio.run(caller.acall(server.url))
+
+
+@each_caller
+@pytest.mark.parametrize("rest", [b"", b'data: {"choi'], ids=["between events", "in an event"])
+def test_an_sdk_raises_when_the_upstream_ends_cleanly_in_mid_answer(relay, upstream, caller, rest):
+    with ThreadPoolExecutor() as pool, Client() as resuming:
+        answers = [pool.submit(caller.call, relay.url, client) for client in (None, resuming)]
+        for _ in answers:
+            upstream.call().stream(b"".join(FRAMES[caller.path](WORDS)[:6]) + rest).end()
+        for answer in answers:
+            with pytest.raises((openai.APIError, anthropic.APIError), match="before the answer"):
+                answer.result()
 
 
 @each_caller

@@ -106,10 +106,19 @@ def test_a_second_interrupt_skips_the_grace_period(upstream):
         assert server.process.wait(20) == 0
 
 
-def test_a_stopped_worker_is_replaced_and_none_outlives_the_supervisor():
-    with Serve("--sample", "--workers", 2) as server:
-        stopped = server.worker_pids[0]
-        os.kill(stopped, signal.SIGTERM)
-        wait_until(lambda: len(server.worker_pids) == 2 and stopped not in server.worker_pids, 60)
+def test_stopped_workers_are_replaced_as_they_drain_and_none_outlives_the_supervisor(upstream):
+    with Serve("--upstream", upstream.url, "--workers", 2, "--grace", FOREVER) as server:
+        stopped, running = server.worker_pids, []
+        for index in (0, 1):
+            with server.only_worker(index):
+                running.append(begin(server, upstream))
+        for pid in stopped:
+            os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: len(set(server.worker_pids) - set(stopped)) == 2, 60)
+        for asking, call in [begin(server, upstream), *running]:
+            call.end()
+            assert outcome(asking.body()) == (["1"], None)
+        wait_until(lambda: server.log.count("is drained") == 2)
+        assert len(server.worker_pids) == 2
         server.process.kill()
         wait_until(lambda: not is_listening(server.port))

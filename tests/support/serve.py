@@ -20,8 +20,12 @@ COMMAND = [sys.executable, "-m", "midstream"]
 
 
 def environment(state_home, **variables):
-    """This process's variables without midstream's, and with a state directory of its own."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("MIDSTREAM_")}
+    """This process's variables without midstream's or a proxy, and its own state directory."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith("MIDSTREAM_") or name.upper().endswith("_PROXY"))
+    }
     return kept | {"XDG_STATE_HOME": str(state_home)} | variables
 
 
@@ -97,7 +101,7 @@ class Serve:
     @property
     def worker_pids(self):
         """The processes that are serving, by the log, which must be at level `info`."""
-        last_news = dict(re.findall(r"Worker (\d+) (is ready|is drained|died)", self.log))
+        last_news = dict(re.findall(r"Worker (\d+) (is ready|is draining|died)", self.log))
         if not last_news:
             return [self.process.pid]
         return [int(pid) for pid, news in last_news.items() if news == "is ready"]

@@ -1,133 +1,113 @@
-"""Passing an upstream's body on, so that nothing is lost and a cut is never taken for the end."""
+"""What the relay makes of an upstream's response: its headers, and an event stream's body."""
 
 import asyncio
 import zlib
 
-import aiohttp
-
-from midstream.asgi.messages import Headers, Message, Send, is_event_stream
-from midstream.server._upstream import end_to_end
+from midstream.asgi.messages import Headers, Scope, as_text
+from midstream.client.policy import Breakage
+from midstream.formats import audience_of
+from midstream.server._http import end_to_end, without
+from midstream.server._outbound import CLOSED, UpstreamResponse
+from midstream.server._upstream import Upstream
 from midstream.sse.payloads import is_whole
 from midstream.stores.limits import CHUNK_BYTES
 
-_INFLATABLE = (b"gzip", b"x-gzip", b"deflate")
+_INFLATABLE = ("gzip", "x-gzip", "deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
+# The upstream's pages would share the console's origin, and could take its token. Without
+# `allow-same-origin` each gets an origin of its own, with no storage and no service workers.
+_SANDBOX = b"sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads"
 
-class UpstreamAnswer:
-    """The upstream's response: unchanged, except that an event stream is decompressed."""
 
-    def __init__(self, response: aiohttp.ClientResponse, send: Send) -> None:
-        self._content = response.content
-        self._protocol = response.connection.protocol if response.connection else None
-        self._send = send
-        self._last_line: _LastLine | None = None
-        self._inflating: _Inflating | None = None
-        self._ends_by_closing = not any(
-            name in response.headers for name in ("content-length", "transfer-encoding")
-        )
-        headers = end_to_end(response.raw_headers)
-        if response.status in (204, 304):  # uvicorn would wait for a body of that length
-            headers = _without(headers, b"content-length")
-        self.start: Message = {"type": "http.response.start", "status": response.status}
-        plain = _without(headers, b"content-encoding", b"content-length")
-        compressed = dict(headers).get(b"content-encoding", b"").lower() in _INFLATABLE
-        if is_event_stream(self.start, plain if compressed else headers):
-            if self._ends_by_closing:
-                self._send = self._last_line = _LastLine(self._send)
-            if compressed:
-                self._send = self._inflating = _Inflating(self._send)
-                headers = plain
-        self.start["headers"] = headers
+def has_events(response: UpstreamResponse) -> bool:
+    """Whether the body is an event stream that the relay can read."""
+    encoding = _encoding(response)
+    return response.outcome.is_stream and encoding in ("", "identity", *_INFLATABLE)
 
-    async def copy(self) -> None:
-        """Send the body's bytes as they arrive. Raises `aiohttp.ClientError` and `zlib.error`."""
-        content, send = self._content, self._send
-        watching = self._watch_connection()
-        try:
-            while chunk := await content.readany():
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except aiohttp.ClientError:
-            # aiohttp raises ahead of the bytes that it still holds, and has no public way to them.
-            if chunk := content._read_nowait(-1):
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            raise
-        finally:
-            if watching is not None:
-                watching.remove_done_callback(self._on_close)
-        # aiohttp takes any close for the end of such a body, a reset too.
-        error = self._protocol.exception() if self._protocol is not None else None
-        if self._ends_by_closing and isinstance(error, aiohttp.ClientOSError):
-            raise error
-        if self._last_line is not None and not self._last_line.is_whole():
-            raise aiohttp.ClientPayloadError
-        if self._ends_by_closing and self._inflating is not None and not self._inflating.is_whole:
-            raise aiohttp.ClientPayloadError
 
-    def _watch_connection(self) -> asyncio.Future[None] | None:
-        """After a malformed chunk aiohttp closes the connection, but leaves the reader waiting."""
-        if self._protocol is None or (closed := self._protocol.closed) is None:
-            self._on_close()
+def relayed_headers(
+    response: UpstreamResponse, scope: Scope, upstream: Upstream, asked: str
+) -> Headers:
+    """The headers for the client whose request has this scope, and went to the URL `asked`."""
+    headers = []
+    status = response.outcome.status or 0
+    is_stream = has_events(response) or status == 204
+    for name, value in end_to_end(response.headers):
+        if name == b"location" and 300 <= status < 400:
+            value = upstream.on_relay(value.decode("latin-1"), asked).encode("latin-1")
+        # An upstream that is midstream says how to resume its stream, which only the relay does.
+        if not (is_stream and name.startswith(b"midstream-")):
+            headers.append((name, value))
+    if is_stream:
+        headers = without(headers, b"content-length", b"content-encoding")
+    # A browser makes a page even of a body without a type. Others may keep one in a shared cache.
+    media_type = response.outcome.header("content-type").lower()
+    is_browser = audience_of(scope["method"], as_text(scope["headers"])).browser
+    if is_browser or "html" in media_type or "xml" in media_type:
+        headers.append((b"content-security-policy", _SANDBOX))
+    return headers
+
+
+def _encoding(response: UpstreamResponse) -> str:
+    return response.outcome.header("content-encoding").lower()
+
+
+class EventBody:
+    """An event stream's bytes, decompressed, in pieces that do not hold the event loop.
+
+    A body that ends by closing its connection ends just as a dropped one does. Its response is
+    failed here if the last line or the compression shows that it was cut.
+    """
+
+    def __init__(self, response: UpstreamResponse, silence: float | None) -> None:
+        self._response = response
+        self._silence = silence
+        is_compressed = _encoding(response) in _INFLATABLE
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
+        self._unread = b""
+        self._has_more = False  # without another read from the response
+        self._last_line = bytearray()
+        # Whether the response's bytes are the stream's, and need not pass through here.
+        self.is_verbatim = not (is_compressed or response.ends_by_closing)
+
+    async def read(self) -> bytes | None:
+        """The next bytes, perhaps none, or `None` when the response's outcome is final."""
+        response = self._response
+        if self._has_more:
+            await asyncio.sleep(0)
+        elif (received := await response.read(self._silence)) is not None:
+            self._unread = received
+        else:
+            if response.ends_by_closing and not (response.outcome.failure or self._is_whole()):
+                response.fail(Breakage.BROKEN, CLOSED)
             return None
-        closed.remove_done_callback(_ignore_outcome)  # from the connection's last use
-        closed.add_done_callback(_ignore_outcome)
-        closed.add_done_callback(self._on_close)
-        return closed
+        try:
+            piece = self._next_piece()
+        except zlib.error:
+            response.fail(Breakage.BROKEN, "the upstream's compression is broken")
+            return None
+        self._has_more = bool(self._unread) or len(piece) == CHUNK_BYTES
+        if response.ends_by_closing:
+            if start := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1:
+                self._last_line.clear()
+            self._last_line += piece[start:]
+        return piece
 
-    def _on_close(self, _: object = None) -> None:
-        if not self._content.is_eof() and self._content.exception() is None:
-            self._content.set_exception(aiohttp.ClientPayloadError())
+    def _next_piece(self) -> bytes:
+        unread, inflater = self._unread, self._inflater
+        if inflater is None:
+            self._unread = unread[CHUNK_BYTES:]
+            return unread[:CHUNK_BYTES]
+        if inflater.eof and unread:  # another gzip member follows
+            inflater = self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        piece = inflater.decompress(unread, CHUNK_BYTES)
+        self._unread = inflater.unused_data if inflater.eof and unread else inflater.unconsumed_tail
+        return piece
 
-
-def _ignore_outcome(closed: asyncio.Future[None]) -> None:
-    if not closed.cancelled():
-        closed.exception()
-
-
-def _without(headers: Headers, *names: bytes) -> Headers:
-    return [(name, value) for name, value in headers if name not in names]
-
-
-class _Inflating:
-    """A `send` that undoes gzip or deflate, a bounded piece at a time."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-
-    @property
-    def is_whole(self) -> bool:
-        return self._inflater.eof
-
-    async def __call__(self, message: Message) -> None:
-        rest = message["body"]
-        while rest or not self.is_whole:
-            if self.is_whole:  # another gzip member follows
-                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-            piece = self._inflater.decompress(rest, CHUNK_BYTES)
-            rest = self._inflater.unused_data or self._inflater.unconsumed_tail
-            if piece:
-                await self._send({**message, "body": piece})
-            elif not rest:
-                return
-
-
-class _LastLine:
-    """A `send` for a stream that ends by closing its connection, just as a dropped one does."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._line = bytearray()
-
-    async def __call__(self, message: Message) -> None:
-        body = message["body"]
-        start = max(body.rfind(b"\n"), body.rfind(b"\r")) + 1
-        if start:
-            self._line.clear()
-        self._line += body[start:]
-        await self._send(message)
-
-    def is_whole(self) -> bool:
-        """Whether the last line has its newline, or plainly needs no more."""
-        name, _, value = self._line.strip().partition(b":")
+    def _is_whole(self) -> bool:
+        """Whether the compression is finished, and the last line too or plainly needs no more."""
+        if self._inflater is not None and not self._inflater.eof:
+            return False
+        name, _, value = self._last_line.strip().partition(b":")
         return not name or is_whole(bytes(value))

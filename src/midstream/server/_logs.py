@@ -2,13 +2,17 @@
 
 import logging
 import re
+from urllib.parse import quote
 
+from midstream.asgi.messages import Scope
 from midstream.server._admin import PREFIX
 from midstream.server.settings import ServerSettings
 from midstream.sse.wire import redact
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_STREAM_IN_QUERY = re.compile(r"(?:^|&)(midstream=ms_[0-9a-f.]+)(?:&|$)")
+_STREAM_IN_QUERY = re.compile(rb"(?:^|&)(midstream=(?:ms_[0-9a-f.]+|key))(?:&|$)")
+
+_access = logging.getLogger("midstream.access")
 
 
 def configure_logging(settings: ServerSettings) -> None:
@@ -17,23 +21,19 @@ def configure_logging(settings: ServerSettings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     # Not the root's level: other libraries' debug lines may hold payloads.
     logging.getLogger("midstream").setLevel(settings.log_level.upper())
-    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-    access = logging.getLogger("uvicorn.access")
-    access.setLevel(settings.log_level.upper())
-    access.addFilter(_tidy_access)
+    _access.disabled = not settings.access_log
 
 
-def _tidy_access(record: logging.LogRecord) -> bool:
-    """Leave out the polling of the server's own area, and every query but for its stream."""
-    assert isinstance(record.args, tuple)
-    client, method, target, version, status = record.args
-    path, _, query = str(target).partition("?")  # which may hold a key or a prompt
-    if path.startswith(f"{PREFIX}/") and (method, status) == ("GET", 200):
-        return False
-    if stream := _STREAM_IN_QUERY.search(query):
-        path += f"?{stream[1]}"
-    record.args = client, method, path, version, status
-    return True
+def log_access(scope: Scope, status: int) -> None:
+    """Leaves out the polling of the server's own area, and every query but for its stream."""
+    method, path = scope["method"], scope["path"]
+    is_polling = path.startswith(f"{PREFIX}/") and (method, status) == ("GET", 200)
+    if is_polling or not _access.isEnabledFor(logging.INFO):
+        return
+    stream = _STREAM_IN_QUERY.search(scope["query_string"])  # the rest may hold a key or a prompt
+    target = quote(path) + (f"?{stream[1].decode()}" if stream else "")
+    line = '%s:%d - "%s %s HTTP/%s" %d'
+    _access.info(line, *scope["client"], method, target, scope["http_version"], status)
 
 
 class _Formatter(logging.Formatter):

@@ -12,7 +12,7 @@ from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.server._logs import configure_logging
 from midstream.server._service import make_hub
 from midstream.server._supervisor import Supervisor
-from midstream.server._worker import Overseer, run_worker
+from midstream.server._worker import Worker, WorkerStage
 from midstream.server.settings import CannotServe, ServerSettings
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -30,7 +30,7 @@ def serve(settings: ServerSettings, on_ready: Callable[[str], object]) -> None:
             raise CannotServe(f"cannot use the store: {error}") from None
         ready = partial(on_ready, _url(listener))
         if settings.workers == 1:
-            run_worker(settings, listener, Overseer(ready))
+            Worker(settings, lambda stage: stage is WorkerStage.READY and ready()).run(listener)
         else:
             Supervisor(settings, listener).run(ready)
 

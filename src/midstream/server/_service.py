@@ -23,7 +23,9 @@ def make_hub(settings: ServerSettings, observer: Observer | None = None) -> Hub:
 
 def _source(settings: ServerSettings) -> App:
     if settings.upstream is not None:
-        return Relay(Upstream(settings.upstream), settings.max_body_bytes)
+        return Relay(
+            Upstream(settings.upstream), settings.max_body_bytes, settings.limits.max_event_bytes
+        )
     if settings.recording:
         return Replay(settings.recording, settings.rate)
     return error_response(404, "not_found", f"This server has only {PREFIX}/.")

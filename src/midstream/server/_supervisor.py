@@ -1,6 +1,7 @@
 """Several workers on one listening socket.
 
-uvicorn's own supervisor cannot run another server class, and does not tell of a worker's death.
+Each worker reports its stages through a pipe. The supervisor only ever closes its end, or dies,
+and either releases the worker.
 """
 
 import logging
@@ -18,7 +19,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from midstream.server._logs import configure_logging
 from midstream.server._metrics import SHARED_DIRECTORY
-from midstream.server._worker import SHUTDOWN_MARGIN, Overseer, run_worker
+from midstream.server._worker import SHUTDOWN_MARGIN, Worker, WorkerStage
 from midstream.server.settings import CannotServe, ServerSettings
 
 logger = logging.getLogger("midstream.server")
@@ -27,33 +28,17 @@ _POLL = 0.05
 _RESTART_INTERVAL = 1.0
 
 
-class _Link(Overseer):
-    """A worker's end of its pipe. The supervisor only ever closes the other, or dies."""
-
-    def __init__(self, pipe: Connection) -> None:
-        super().__init__(lambda: self._report("ready"))
-        self._pipe = pipe
-
-    def drained(self) -> None:
-        self._report("drained")
-
-    def is_gone(self) -> bool:
-        return self._pipe.poll()
-
-    may_leave = is_gone
-
-    def _report(self, stage: str) -> None:
-        with suppress(OSError):
-            self._pipe.send(stage)
-
-
 def _work(settings: ServerSettings, listener: socket.socket, pipe: Connection) -> None:
+    def report(stage: WorkerStage) -> None:
+        with suppress(OSError):
+            pipe.send(stage)
+
     configure_logging(settings)
-    run_worker(settings, listener, _Link(pipe))
+    Worker(settings, report, is_released=pipe.poll).run(listener)
 
 
 class _Child:
-    """The supervisor's view of a worker: its stage is starting, ready, drained or dead."""
+    """The supervisor's view of a worker."""
 
     def __init__(self, settings: ServerSettings, listener: socket.socket) -> None:
         context = multiprocessing.get_context("spawn")
@@ -62,15 +47,16 @@ class _Child:
         self.process.start()
         theirs.close()
         self.started_at = monotonic()
-        self.stage = "starting"
+        self.stage = WorkerStage.STARTING
+        self.is_replaced = False
 
     def update(self) -> None:
         with suppress(EOFError, OSError):
             while self.pipe.poll():
                 self.stage = self.pipe.recv()
                 logger.info("Worker %d is %s", self.process.pid, self.stage)
-        if self.stage != "dead" and not self.process.is_alive():
-            self.stage = "dead"
+        if self.stage is not WorkerStage.DEAD and not self.process.is_alive():
+            self.stage = WorkerStage.DEAD
             self.pipe.close()
             mark_process_dead(self.process.pid)  # type: ignore[no-untyped-call]
             if self.process.exitcode:
@@ -96,7 +82,7 @@ class Supervisor:
                 if not self._stopping:
                     ready()
                 while not self._stopping:
-                    self._replace_the_dead()
+                    self._replace_leavers()
             finally:
                 self._stop()
 
@@ -106,17 +92,26 @@ class Supervisor:
     def _start(self) -> None:
         for _ in range(self._settings.workers):
             self._children.append(_Child(self._settings, self._listener))
-        while (stages := self._stages()) != {"ready"} and not self._stopping:
-            if "dead" in stages:
+        while (stages := self._stages()) != {WorkerStage.READY} and not self._stopping:
+            if WorkerStage.DEAD in stages:
                 raise CannotServe("a worker died as it started")
 
-    def _replace_the_dead(self) -> None:
+    def _replace_leavers(self) -> None:
+        """A worker that alone was told to stop is replaced at once, while it drains."""
         self._stages()
-        for index, child in enumerate(self._children):
-            if child.stage == "drained":  # it alone was told to stop
+        for child in list(self._children):
+            if child.stage is WorkerStage.DRAINED:
                 child.pipe.close()
-            elif child.stage == "dead" and monotonic() > child.started_at + _RESTART_INTERVAL:
-                self._children[index] = _Child(self._settings, self._listener)
+            if child.stage in (WorkerStage.STARTING, WorkerStage.READY) or self._stopping:
+                continue
+            has_crashed = child.stage is WorkerStage.DEAD and not child.is_replaced
+            if has_crashed and monotonic() < child.started_at + _RESTART_INTERVAL:
+                continue
+            if not child.is_replaced:
+                child.is_replaced = True
+                self._children.append(_Child(self._settings, self._listener))
+            if child.stage is WorkerStage.DEAD:
+                self._children.remove(child)
 
     def _stop(self) -> None:
         self._listener.close()
@@ -124,7 +119,9 @@ class Supervisor:
             child.process.terminate()
         deadline = monotonic() + self._settings.grace + SHUTDOWN_MARGIN
         # A worker's readers may follow another's streams, so none is let go before all are done.
-        while not self._stages() <= {"drained", "dead"} and monotonic() < deadline:
+        while (
+            not self._stages() <= {WorkerStage.DRAINED, WorkerStage.DEAD} and monotonic() < deadline
+        ):
             pass
         for child in self._children:
             child.pipe.close()
@@ -132,9 +129,16 @@ class Supervisor:
             child.process.join(max(0, deadline - monotonic()))
             child.process.kill()
 
-    def _stages(self) -> set[str]:
+    def _stages(self) -> set[WorkerStage]:
         """The workers' stages, after a short wait."""
-        wait([child.process.sentinel for child in self._children if child.stage != "dead"], _POLL)
+        wait(
+            [
+                child.process.sentinel
+                for child in self._children
+                if child.stage is not WorkerStage.DEAD
+            ],
+            _POLL,
+        )
         for child in self._children:
             child.update()
         return {child.stage for child in self._children}

@@ -1,93 +1,112 @@
-"""The upstream's address, and the headers that cross the relay."""
+"""Where the upstream is: its URL, the proxy on the way, and how paths map to it and back."""
 
 import re
-from collections.abc import Iterable
-from urllib.parse import unquote_to_bytes
-
-from yarl import URL
+import urllib.request
+from base64 import b64encode
+from dataclasses import dataclass
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from midstream.asgi.messages import Headers, Scope
 from midstream.server.settings import CannotServe
 
-_HOP_BY_HOP = {
-    b"connection",
-    b"keep-alive",
-    b"proxy-authenticate",
-    b"proxy-authorization",
-    b"proxy-connection",
-    b"te",
-    b"trailer",
-    b"transfer-encoding",
-    b"upgrade",
-}
-# These are about the request to the relay; aiohttp writes its own.
-_REWRITTEN = {b"host", b"content-length", b"expect"}
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_PORTS = {"http": 80, "https": 443}
 _PARENT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;]|$)")
+_URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
+
+
+@dataclass(frozen=True)
+class Origin:
+    scheme: str
+    host: str  # in ASCII, and without brackets
+    port: int
+
+    @classmethod
+    def of(cls, url: SplitResult) -> "Origin":
+        """Raises `ValueError` unless `url` is an HTTP URL."""
+        if url.scheme not in _PORTS or not url.hostname:
+            raise ValueError("not an HTTP URL")
+        host = url.hostname.encode("idna").decode()
+        return cls(url.scheme, host, _PORTS[url.scheme] if url.port is None else url.port)
+
+    @property
+    def host_and_port(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def authority(self) -> str:
+        return self.host_and_port.removesuffix(f":{_PORTS[self.scheme]}")
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+@dataclass(frozen=True, repr=False)
+class Proxy:
+    origin: Origin
+    headers: Headers  # its credentials
 
 
 class Upstream:
     """The one server that requests go to. Its `str` is safe to print."""
 
     def __init__(self, url: str) -> None:
-        # No message quotes the URL, which may hold a key.
+        # No message quotes a URL, which may hold a key.
         try:
-            self._base = base = URL(url.strip())
+            base = urlsplit(url.strip())
+            self.origin = Origin.of(base)
+            self._prefix = quote(base.path, _URL_PUNCTUATION).rstrip("/")
+            self._query = quote(base.query, _URL_PUNCTUATION)
         except ValueError:
-            base = URL()
-        if base.scheme not in ("http", "https") or not base.raw_host:
-            raise CannotServe("the upstream must be a URL such as http://127.0.0.1:8000")
-        if base.raw_user or base.raw_password:
+            raise CannotServe("the upstream must be a URL such as http://127.0.0.1:8000") from None
+        if base.username or base.password:
             raise CannotServe("the upstream's URL cannot hold credentials: clients send their own")
-        self._prefix = base.raw_path.rstrip("/")
+        self.proxy = _proxy_for(self.origin)
 
     def __str__(self) -> str:
-        return f"{self._base.origin()}{self._prefix}"
+        through = f" through {self.proxy.origin}" if self.proxy else ""
+        return f"{self.origin}{self._prefix}{through}"
 
-    def url_for(self, scope: Scope) -> URL | None:
+    def url_for(self, scope: Scope) -> str | None:
         """The request's path and query as sent, appended; `None` if they would lead outside."""
         path: bytes = scope["raw_path"]
         if not path.startswith(b"/"):
             return None
         if self._prefix and _PARENT_SEGMENT.search(unquote_to_bytes(path)):
             return None
-        queries = self._base.raw_query_string, _text(scope["query_string"])
-        # Built from parts and never parsed, so that nothing in the request can become the host.
-        return URL.build(
-            scheme=self._base.scheme,
-            authority=self._base.raw_authority,
-            path=self._prefix + _text(path),
-            query_string="&".join(filter(None, queries)),
-            encoded=True,
-        )
+        query = "&".join(filter(None, (self._query, scope["query_string"].decode("latin-1"))))
+        return f"{self.origin}{self._prefix}{path.decode()}{query and '?'}{query}"
+
+    def on_relay(self, location: str, asked: str) -> str:
+        """A `Location` in the answer to the URL `asked`, led back to the relay if it is ours.
+
+        It is made relative to the client's URL, so that it holds behind a proxy's prefix too.
+        """
+        try:
+            url = urlsplit(urljoin(asked, location))
+            if Origin.of(url) != self.origin or not f"{url.path}/".startswith(f"{self._prefix}/"):
+                return location
+        except ValueError:
+            return location
+        depth = urlsplit(asked).path.removeprefix(self._prefix).count("/") - 1
+        path = ("../" * depth or "./") + url.path.removeprefix(self._prefix)[1:]
+        # The relay adds the upstream's own query to the next request too.
+        own = self._query.split("&")
+        query = "&".join(pair for pair in url.query.split("&") if pair not in own)
+        return SplitResult("", "", path, query, url.fragment).geturl()
 
 
-def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-    """The headers, named in lower case, without those that are about one connection."""
-    # aiohttp reads control characters in a value, which uvicorn refuses to write.
-    lowered = [(name.lower(), _CONTROL.sub(b" ", value)) for name, value in headers]
-    dropped = _HOP_BY_HOP.union(
-        *(_tokens(value) for name, value in lowered if name == b"connection")
-    )
-    return [(name, value) for name, value in lowered if name not in dropped]
-
-
-def request_headers(scope: Scope) -> list[tuple[str, str]]:
-    """What the upstream gets of a request's headers."""
-    headers = []
-    for name, value in end_to_end(scope["headers"]):
-        if name == b"accept-encoding":
-            # The answer may be a stream, which the relay must be able to read.
-            value = b"gzip" if b"gzip" in _tokens(value) else b"identity"
-        if name not in _REWRITTEN:
-            headers.append((_text(name), _text(value)))
-    return headers
-
-
-def _tokens(value: bytes) -> list[bytes]:
-    return [token.strip() for token in value.lower().split(b",")]
-
-
-def _text(raw: bytes) -> str:
-    """aiohttp takes text, and sends it as UTF-8."""
-    return raw.decode(errors="replace")
+def _proxy_for(origin: Origin) -> Proxy | None:
+    """The proxy that `HTTPS_PROXY` or `HTTP_PROXY` names, unless `NO_PROXY` has the host."""
+    address = urllib.request.getproxies().get(origin.scheme, "").strip()
+    if not address or urllib.request.proxy_bypass(f"{origin.host}:{origin.port}"):
+        return None
+    try:
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        proxy = Origin.of(url)
+    except ValueError:
+        variable = f"{origin.scheme.upper()}_PROXY"
+        raise CannotServe(f"{variable} must be a URL such as http://proxy:3128") from None
+    if url.username is None:
+        return Proxy(proxy, [])
+    credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+    return Proxy(proxy, [(b"proxy-authorization", b"Basic " + b64encode(credentials))])

@@ -1,0 +1,388 @@
+"""The HTTP/1.1 client: connections to the upstream, and the responses that come over them.
+
+httptools parses. A connection's protocol is the `UpstreamResponse` that it carries, or `_Idle`
+between two. Nothing here raises for a failure: a response's `outcome` says what came, or why
+nothing did, as the resuming policy takes it. Every byte that came before a failure can be read.
+"""
+
+import asyncio
+import os
+import re
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+import aiohappyeyeballs
+import httptools
+
+from midstream.asgi.messages import Headers
+from midstream.client.policy import Breakage, Outcome, RequestHead
+from midstream.server._http import MAX_HEAD_BYTES, encode_head, tokens
+from midstream.server._upstream import Origin, Upstream
+from midstream.stores.limits import CHUNK_BYTES
+
+_CONNECT_TIMEOUT = 10
+_NEXT_ADDRESS_DELAY = 0.25  # as RFC 8305 advises
+# Under the 5 s after which many servers close an idle connection: a POST cannot be tried again.
+_IDLE_TIMEOUT = 4
+# A model may be silent for as long as it likes, so TCP has to tell whether its machine is gone.
+_TCP_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+_EXCERPT_TIMEOUT = 3
+
+_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE")
+_HAVE_BODIES = ("POST", "PUT", "PATCH")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+# Why a request failed, in fixed words: a library's own may quote the query, a header or the body.
+CLOSED = "the upstream closed the connection"
+_NOT_HTTP = "the upstream sent something that is not HTTP"
+_HEAD_TOO_LARGE = f"the upstream sent more than {MAX_HEAD_BYTES} bytes of headers"
+_SILENT = "the upstream fell silent"
+
+
+class UpstreamResponse(asyncio.Protocol):
+    """One response, from before its head has come until it is closed.
+
+    While `read` waits, each small piece of the body goes to `shortcut` instead, if that is set,
+    which spares it a task switch. `read` returns `b""` when that returns true.
+    """
+
+    def __init__(self, method: str) -> None:
+        self.outcome = Outcome()
+        self.headers: Headers = []  # named in lower case
+        self.shortcut: Callable[[bytes], bool] | None = None
+        self.ends_by_closing = False
+        self.has_begun = False
+        self._method = method
+        self._transport: asyncio.Transport | None = None
+        self._on_reusable: Callable[[asyncio.Transport], object] | None = None
+        self._is_over = False
+        self._is_reusable = False
+        self._parts: list[bytes] = []
+        self._head_bytes = 0  # parsed since the last that were of any use
+        self._heard_at = 0.0
+        self._waiter: asyncio.Future[None] | None = None
+        self._shortcut_stopped = False
+        self._parser = httptools.HttpResponseParser(self)
+        # As browsers and most clients are.
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True,
+            lenient_optional_cr_before_lf=True,
+            lenient_spaces_after_chunk_size=True,
+        )
+
+    async def await_head(
+        self,
+        transport: asyncio.Transport,
+        on_reusable: Callable[[asyncio.Transport], object] | None = None,
+    ) -> None:
+        """Take over a connection whose request was just sent. `close` gives it to `on_reusable`."""
+        self._transport, self._on_reusable = transport, on_reusable
+        transport.set_protocol(self)
+        try:
+            while self.outcome.status is None and not self._is_over:
+                await self._wait()
+        except BaseException:
+            self.close()
+            raise
+
+    async def read(self, silence: float | None = None) -> bytes | None:
+        """The body's next bytes, or `None` at its end or when `outcome` has a failure.
+
+        Raises what `shortcut` raised. The response fails if nothing comes for `silence` seconds.
+        """
+        while not (self._parts or self._is_over or self._shortcut_stopped):
+            await self._wait(silence)
+        if self._shortcut_stopped:
+            self._shortcut_stopped = False
+            return b""
+        if not self._parts:
+            return None
+        body = b"".join(self._parts)
+        self._parts.clear()
+        return body
+
+    async def note_excerpt(self) -> None:
+        """Put the body, or its start, in `outcome`. It can still be read."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_EXCERPT_TIMEOUT):
+                while not self._is_over and sum(map(len, self._parts)) < CHUNK_BYTES:
+                    await self._wait()
+        self.outcome.body = b"".join(self._parts)
+
+    def fail(self, failure: Breakage, detail: str) -> None:
+        self.outcome.failure, self.outcome.detail = failure, detail
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the connection. What has come can still be read."""
+        self._is_over, self.shortcut = True, None
+        self._wake()
+        transport, self._transport = self._transport, None
+        if transport is None or transport.is_closing():
+            return
+        if self._is_reusable and self._on_reusable and not transport.get_write_buffer_size():
+            self._on_reusable(transport)
+        else:
+            transport.abort()
+
+    # What the event loop calls.
+
+    def data_received(self, data: bytes) -> None:
+        self.has_begun, self._heard_at = True, monotonic()
+        self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._is_reusable = False
+            if not self._is_over:
+                self.fail(Breakage.BROKEN, _NOT_HTTP)
+        parts, shortcut, waiter = self._parts, self.shortcut, self._waiter
+        if self._is_over:
+            self.close()
+        elif self._head_bytes > MAX_HEAD_BYTES:
+            self.fail(Breakage.BROKEN, _HEAD_TOO_LARGE)
+        elif shortcut and waiter and len(data) < CHUNK_BYTES and not waiter.done():
+            body = b"".join(parts)
+            parts.clear()
+            try:
+                if body and shortcut(body):
+                    self._shortcut_stopped = True
+                    self._wake()
+            except Exception as error:
+                waiter.set_exception(error)
+        else:
+            if self._transport is not None and (parts or not waiter):
+                self._transport.pause_reading()  # until the reader wants more
+            self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._is_over:
+            return
+        if exc is None and self.ends_by_closing:
+            self.close()
+        else:
+            self.fail(Breakage.BROKEN, CLOSED if exc is None else _why_lost(exc))
+
+    # What the parser calls.
+
+    def on_message_begin(self) -> None:
+        if self._is_over:
+            raise ValueError("a second response")
+        self.headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.outcome.status is None:  # or else it is a trailer
+            self.headers.append((name.lower().strip(), _CONTROL.sub(b" ", value).rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if not 100 <= status < 600:
+            raise ValueError("no status")
+        if status < 200:
+            return
+        self.outcome.status, self.outcome.headers = status, self.headers
+        self._head_bytes = 0
+        if self._method == "HEAD" or (self._method == "CONNECT" and status < 300):
+            # The parser cannot be told that no body follows.
+            self._is_over, self._is_reusable = True, self._method == "CONNECT"
+        values = dict(self.headers)
+        is_chunked = tokens(values.get(b"transfer-encoding", b""))[-1] == b"chunked"
+        self.ends_by_closing = not (is_chunked or b"content-length" in values)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        self._parts.append(body)
+
+    def on_message_complete(self) -> None:
+        if self.outcome.status is not None and not self._is_over:
+            self._is_over, self._is_reusable = True, self._parser.should_keep_alive()
+
+    async def _wait(self, silence: float | None = None) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.resume_reading()
+        waiter = self._waiter = asyncio.get_running_loop().create_future()
+        self._heard_at = monotonic()
+        try:
+            while silence is not None and not waiter.done():
+                if (left := self._heard_at + silence - monotonic()) > 0:
+                    await asyncio.wait([waiter], timeout=left)
+                else:
+                    self.fail(Breakage.SILENT, _SILENT)
+            await waiter
+        finally:
+            self._waiter = None
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class _Idle(asyncio.Protocol):
+    """A connection without a request. Whatever comes over it is no answer to the next one."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._transport.close()
+
+
+class _TunnelRefused(OSError):
+    pass
+
+
+class Pool:
+    """Sends requests to the upstream, over as many connections as it takes."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._origin = upstream.origin
+        self._proxy = proxy = upstream.proxy
+        self._is_tunnelled = proxy is not None and self._origin.scheme == "https"
+        self._first_hop = proxy.origin if proxy else self._origin
+        is_secure = "https" in (self._origin.scheme, self._first_hop.scheme)
+        self._tls = ssl.create_default_context() if is_secure else None
+        self._idle: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+
+    async def send(
+        self, request: RequestHead, body: bytes = b"", timeout: float | None = None
+    ) -> UpstreamResponse:
+        """The response, once its head has come or cannot come. The caller closes it."""
+        message = [self._encode(request, len(body)), body]
+        response = UpstreamResponse(request.method)
+        try:
+            async with asyncio.timeout(timeout):
+                if (transport := self._take_idle()) is not None:
+                    transport.writelines(message)
+                    await response.await_head(transport, self._keep)
+                    if response.has_begun or request.method not in _IDEMPOTENT:
+                        return response
+                    response = UpstreamResponse(request.method)  # it was closed as we took it
+                try:
+                    async with asyncio.timeout(_CONNECT_TIMEOUT):
+                        transport = await self._connect()
+                except OSError as error:
+                    response.fail(Breakage.UNREACHED, self._why_unreached(error))
+                    return response
+                transport.writelines(message)
+                await response.await_head(transport, self._keep)
+        except TimeoutError:
+            response.fail(Breakage.SILENT, _SILENT)
+        return response
+
+    def close(self) -> None:
+        for transport in list(self._idle):
+            self._drop(transport)
+
+    def _encode(self, request: RequestHead, length: int) -> bytes:
+        # Only the URL's path and query are used, so that nothing in a request can choose the host.
+        url = urlsplit(request.url)
+        target = (url.path or "/") + (url.query and f"?{url.query}")
+        headers = [(b"host", self._origin.authority.encode()), *request.headers]
+        if length or request.method in _HAVE_BODIES:
+            headers.append((b"content-length", b"%d" % length))
+        if self._proxy is not None and not self._is_tunnelled:
+            target = f"{self._origin}{target}"
+            headers += self._proxy.headers
+        return encode_head(f"{request.method} {target} HTTP/1.1".encode("latin-1"), headers)
+
+    async def _connect(self) -> asyncio.Transport:
+        transport = await self._connect_to(self._first_hop)
+        if self._is_tunnelled:
+            try:
+                transport = await self._tunnel(transport)
+            except BaseException:
+                transport.abort()
+                raise
+        if transport.is_closing():
+            raise ConnectionResetError
+        return transport
+
+    async def _connect_to(self, origin: Origin) -> asyncio.Transport:
+        loop = asyncio.get_running_loop()
+        addresses = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+        connection = await aiohappyeyeballs.start_connection(
+            addresses, happy_eyeballs_delay=_NEXT_ADDRESS_DELAY, socket_factory=_probing_socket
+        )
+        tls, name = (self._tls, origin.host) if origin.scheme == "https" else (None, None)
+        transport, _ = await loop.create_connection(
+            _Idle, sock=connection, ssl=tls, server_hostname=name
+        )
+        return transport
+
+    async def _tunnel(self, transport: asyncio.Transport) -> asyncio.Transport:
+        """Have the proxy connect to the upstream, and speak TLS with that."""
+        assert self._proxy is not None
+        assert self._tls is not None
+        target = self._origin.host_and_port.encode()
+        headers = [(b"host", target), *self._proxy.headers]
+        transport.write(encode_head(b"CONNECT %b HTTP/1.1" % target, headers))
+        response = UpstreamResponse("CONNECT")
+        await response.await_head(transport, lambda _: None)
+        status = response.outcome.status
+        if status is None or status >= 300 or transport.is_closing():
+            raise _TunnelRefused(f"the proxy answered {status or 'nothing'} to CONNECT")
+        idle = _Idle()
+        secure = await asyncio.get_running_loop().start_tls(
+            transport, idle, self._tls, server_hostname=self._origin.host
+        )
+        idle.connection_made(secure := cast(asyncio.Transport, secure))
+        return secure
+
+    def _why_unreached(self, error: OSError) -> str:
+        is_proxys = self._proxy is not None and not isinstance(error, ssl.SSLError | TimeoutError)
+        match error:
+            case _TunnelRefused():
+                return str(error)
+            case socket.gaierror():
+                reason = "its name cannot be resolved"
+            case ssl.SSLCertVerificationError():
+                reason = "its TLS certificate is not trusted"
+            case ssl.SSLError():
+                reason = "the TLS handshake failed"
+            case TimeoutError():
+                reason = "the connection timed out"
+            case _:
+                reason = os.strerror(error.errno).lower() if error.errno else "no connection"
+        return f"the proxy failed: {reason}" if is_proxys else reason
+
+    def _keep(self, transport: asyncio.Transport) -> None:
+        idle = _Idle()
+        idle.connection_made(transport)
+        transport.set_protocol(idle)
+        transport.resume_reading()
+        loop = asyncio.get_running_loop()
+        self._idle[transport] = loop.call_later(_IDLE_TIMEOUT, self._drop, transport)
+
+    def _take_idle(self) -> asyncio.Transport | None:
+        while self._idle:
+            transport, timer = self._idle.popitem()
+            timer.cancel()
+            if not transport.is_closing():
+                return transport
+        return None
+
+    def _drop(self, transport: asyncio.Transport) -> None:
+        self._idle.pop(transport).cancel()
+        transport.abort()
+
+
+def _why_lost(error: Exception) -> str:
+    if isinstance(error, ConnectionResetError | BrokenPipeError):
+        return "the upstream reset the connection"
+    if isinstance(error, TimeoutError):
+        return "the upstream's machine stopped answering"
+    return "the connection to the upstream broke"
+
+
+def _probing_socket(address: tuple[Any, ...]) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_PROBES.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
