@@ -44,6 +44,34 @@ async def test_one_stream_runs_at_a_time_and_a_refused_source_is_closed(hub):
     assert [status.stream_id for status in await hub.streams(topic="chat/1")] == [first]
 
 
+async def test_on_start_precedes_the_source_of_a_stream_that_runs_and_no_other(hub):
+    topic, order = hub.topic("chat"), []
+
+    async def note(stream_id):
+        await asyncio.sleep(0.01)
+        order.append(stream_id)
+
+    source = Endless("a")
+    stream_id = await topic.start(source, idempotency_key="k", on_start=note)
+    assert (order, source.waiting.is_set()) == ([stream_id], False)
+
+    await topic.start(Unused(), idempotency_key="k", on_start=note)
+    with pytest.raises(StreamExists):
+        await topic.start(Unused(), on_start=note)
+    assert order == [stream_id]
+
+
+async def test_an_on_start_that_raises_fails_its_stream_and_frees_the_topic(hub):
+    topic, source, ended = hub.topic("chat"), Unused(), []
+
+    with pytest.raises(ZeroDivisionError):
+        await topic.start(source, on_start=lambda _: 1 / 0, on_end=ended.append)
+
+    await until_free(topic)
+    assert source.closed
+    assert [status.state for status in ended] == ["failed"]
+
+
 async def test_replace_cancels_the_running_stream_and_waits_for_its_on_end(hub):
     topic, order = hub.topic("chat"), []
 

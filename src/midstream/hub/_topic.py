@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from midstream.errors import InvalidField, MidstreamError, StreamExists
 from midstream.formats import Audience, audience_of
 from midstream.hub._appender import Appender
-from midstream.hub._endings import CANCELLED, NOT_QUEUED
+from midstream.hub._endings import CANCELLED, NOT_QUEUED, source_failed
 from midstream.hub._head import Meta, unknown
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
 from midstream.hub._producing import OnEnd, Production, close_source, direct_meta, unsettled_key
@@ -63,6 +63,7 @@ class Topic:
         source: AsyncIterable[Any],
         *,
         idempotency_key: str | None = None,
+        on_start: Callable[[str], Awaitable[object] | object] | None = None,
         on_end: OnEnd | None = None,
         replace: bool = False,
         encoded: bool = False,
@@ -73,7 +74,10 @@ class Topic:
 
         A key that the topic has seen returns that stream's id. While another stream runs, this
         raises `StreamExists`, or with `replace` cancels that one first. A source that is not used
-        is closed, and its `on_end` is not called.
+        is closed, and its `on_start` and `on_end` are not called.
+
+        `on_start` is awaited with the new stream's id before the source is read, so it can save a
+        question exactly once. What it raises fails the stream, and is raised here.
         """
         production = Production(source, encoded, kind, on_end, abandon_after)
         made: list[Appender] = []
@@ -88,10 +92,17 @@ class Topic:
         except BaseException:
             await close_source(source)
             raise
-        if made and made[0].stream_id == stream_id:
-            production.start(session, made[0])
-        else:
+        if not made or made[0].stream_id != stream_id:
             await close_source(source)
+            return stream_id
+        try:
+            if on_start is not None and inspect.isawaitable(starting := on_start(stream_id)):
+                await starting
+        except BaseException as error:
+            made[0].break_off(source_failed(error))
+            raise
+        finally:
+            production.start(session, made[0])
         return stream_id
 
     async def reserve(
