@@ -1,5 +1,7 @@
 """A chat as two FastAPI routes, alone and under the middleware."""
 
+import asyncio
+
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -100,3 +102,41 @@ async def test_a_frameworks_response_is_taken_as_encoded_and_of_its_kind(app):
     assert cut.data[0] == '{"type":"start"}'
     assert cut.data[1].startswith('{"type":"error","errorText":')
     assert (await Call(app, method="POST")).status == 422
+
+
+@pytest.mark.parametrize("then", ["an event", "a heartbeat", "a cancellation"])
+async def test_an_open_reader_that_is_no_longer_allowed_gets_nothing_more(then):
+    app, words, sessions = FastAPI(), asyncio.Queue(), {"ada", "ada's phone"}
+
+    async def answer():
+        yield "before"
+        while True:
+            yield await words.get()
+
+    @app.api_route("/", methods=["POST", "GET"])
+    async def chat(request: Request, session: str):
+        async def allowed():
+            return session in sessions
+
+        if request.method == "POST":
+            return await start_topic(request, topic, answer(), allowed=allowed)
+        return await follow_topic(request, topic, allowed=allowed)
+
+    async with Hub(heartbeat=0.05 if then == "a heartbeat" else 60) as hub:
+        topic = hub.topic("chat")
+        tabs = [await Call(app, "session=ada", method=m).received(1) for m in ("POST", "GET")]
+        phone = await Call(app, "session=ada's+phone").received(1)
+
+        sessions.remove("ada")
+        if then == "an event":
+            words.put_nowait("after")
+            await phone.received(2)
+        elif then == "a cancellation":
+            await topic.cancel()
+
+        for tab in tabs:
+            assert (await tab).error == "reader_dropped"
+            assert tab.data[:-1] == ["before"]
+            assert b": end" not in tab.body
+        await topic.cancel()
+        assert (await phone).error == "stream_cancelled"

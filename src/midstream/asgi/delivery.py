@@ -94,7 +94,7 @@ def connect(
     reply: Reply, scope: Scope, interrupt: Interrupt, task: asyncio.Task[object] | None
 ) -> None:
     """Give a reply what the request that runs in `task` offers it."""
-    reply.outlet.write = scope.get(DIRECT_WRITE)
+    reply.outlet.write = scope.get(DIRECT_WRITE) if reply.outlet.allowed is None else None
     # Starlette's `@app.middleware("http")` would turn a cut into a clean end, so behind it a
     # stalled reader is waited for until it has been told. It shows only in its task's name.
     if task is None or "BaseHTTPMiddleware" not in task.get_name():

@@ -1,8 +1,8 @@
 """For routes of Starlette and FastAPI, one of which must be installed."""
 
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -16,15 +16,21 @@ from midstream.hub.interface import close_source
 
 __all__ = ["ReplyResponse", "follow_topic", "start_topic"]
 
+Allowed: TypeAlias = Callable[[], Awaitable[object]]
+
 
 class ReplyResponse(Response):
     """What a route returns to send a `Reply`: `ReplyResponse(await hub.reply(...))`.
 
     It holds less memory for each reader than a `StreamingResponse`, and lets go of an idle one as
     soon as it leaves. Headers, cookies and `background` can be set as on any response.
+
+    `allowed` makes an open stream follow a logout. It is awaited before each batch of events and
+    each heartbeat. Once it is false the reader is dropped, and the stream goes on for the others.
     """
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, *, allowed: Allowed | None = None) -> None:
+        reply.outlet.allowed = allowed
         self.status_code = reply.status
         self.background = None
         self.init_headers(reply.headers)
@@ -45,6 +51,7 @@ async def start_topic(
     source: AsyncIterable[Any] | Response,
     *,
     location: str | None = None,
+    allowed: Allowed | None = None,
     **options: Any,
 ) -> Response:
     """Start the topic's next stream and answer with it, or with 409 while another runs.
@@ -52,6 +59,7 @@ async def start_topic(
     `options` are those of `Topic.start`, whose key is the request's `Idempotency-Key`. `source` may
     also be the response that an agent framework makes; one that is no stream is returned as it is.
     `location` is the URL of the route that calls `follow_topic`, if that is not this one's.
+    `allowed` is that of `ReplyResponse`.
     """
     if isinstance(source, StreamingResponse):
         announced = announced_format(source.headers)
@@ -61,11 +69,16 @@ async def start_topic(
         return source
     if is_resume(request.scope):
         await close_source(source)
-        return ReplyResponse(await follow_route(topic, request.scope, location))
+        return ReplyResponse(await follow_route(topic, request.scope, location), allowed=allowed)
     start = partial(topic.start, source, **{"idempotency_key": key_of(request.scope), **options})
-    return ReplyResponse(await start_route(topic, request.scope, start, location))
+    return ReplyResponse(await start_route(topic, request.scope, start, location), allowed=allowed)
 
 
-async def follow_topic(request: Request, topic: Topic) -> Response:
-    """Answer a `GET` with the stream that it names or the current one, and a `DELETE` by a stop."""
-    return ReplyResponse(await follow_route(topic, request.scope))
+async def follow_topic(
+    request: Request, topic: Topic, *, allowed: Allowed | None = None
+) -> Response:
+    """Answer a `GET` with the stream that it names or the current one, and a `DELETE` by a stop.
+
+    `allowed` is that of `ReplyResponse`.
+    """
+    return ReplyResponse(await follow_route(topic, request.scope), allowed=allowed)

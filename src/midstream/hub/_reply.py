@@ -8,6 +8,7 @@ a heartbeat in each silence, and closes in one of three ways:
 - The reader is dropped, since it stalled or this worker has lost the store: the rest of the frame
   that it is in, a `reader_dropped` error and no end mark. The body then raises, so that the server
   cuts the connection. The error is needed too, since some middleware turns a cut into a clean end.
+  A reader that the app no longer allows gets that error too, and is refused when it resumes.
 """
 
 import asyncio
@@ -72,10 +73,12 @@ class Outlet:
 
     `write` sends bytes at once and returns true, or sends none and returns false. A commit calls
     it, so it must neither wait nor raise. `cut` gives up on a reader that takes nothing.
+    `allowed` is awaited before events or a heartbeat are sent, and drops the reader if it is false.
     """
 
     write: Callable[[bytes], bool] | None = None
     cut: Callable[[], object] | None = None
+    allowed: Callable[[], Awaitable[object]] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +207,9 @@ async def _body(
                     raise ReaderStalled(f"the reader accepted no bytes for {timeout:g} s")
                 elif (frames := await source.read()) is None:
                     break
+                elif outlet.allowed is not None and not await outlet.allowed():
+                    last = error_event(wire.READER_DROPPED, _DROPPED)
+                    break
                 elif frames:
                     chunk = strip_for_google(frames) if data_only else frames
                     if len(chunk) > LARGE_BYTES:
@@ -218,7 +224,9 @@ async def _body(
                 watchdog.sending = False
         except Failure as failure:
             ending = failure.ending
-            if not ending.logged:
+            if outlet.allowed is not None and not await outlet.allowed():
+                last = error_event(wire.READER_DROPPED, _DROPPED)
+            elif not ending.logged:
                 last = error_event(ending.type, ending.message, failure.event_id) + last
         except (UnknownStream, EventsExpired) as error:
             last = error_event(*describe(error)[1:]) + last
