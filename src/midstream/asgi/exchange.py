@@ -79,6 +79,8 @@ logger = logging.getLogger("midstream.asgi")
 
 # An app that leaves its stream unfinished may put the reason, for the operator, in its scope.
 CAUSE = "midstream.cause"
+# An app that learns its stream's `Format` from the request's body may put that in its scope.
+FORMAT = "midstream.format"
 # An app that has this key in its scope finds `Recorder.push` there once events go to the log. It
 # may call that in place of `send`, and sends an empty part of the body whenever it returns true.
 DIRECT_RECORD = "midstream.record"
@@ -391,8 +393,9 @@ class Exchange:
         await self._client(message)
 
     def _begin_opening(self, start: Message) -> None:
+        known = self._plan.format or self._scope.get(FORMAT)
         intake = Intake(
-            self._plan.format or announced_format(as_text(headers_of(start))),
+            known or announced_format(as_text(headers_of(start))),
             max_event_bytes=limits_of(self._hub).max_event_bytes,
             check_endings=checks_endings(self._hub),
         )
