@@ -39,7 +39,7 @@ class Readership(msgspec.Struct, frozen=True):
     readers: int
     idle: float  # seconds since the last one was seen
     resumes: tuple[Resume, ...]
-    resume_count: int
+    resume_count: int = 0
 
 
 _decode_tally = msgspec.json.Decoder(_OwnTally).decode
