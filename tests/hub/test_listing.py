@@ -1,8 +1,11 @@
 """Finding streams by state, topic and id, a page at a time."""
 
 import asyncio
+from itertools import combinations
 
 from midstream.hub import Hub
+from midstream.hub.interface import session_of
+from midstream.sse import decode
 from midstream.sse.wire import redact
 from tests.hub.support import Endless, collect, items, write
 from tests.support.faults import Faults
@@ -59,3 +62,12 @@ async def test_resumes_are_counted_beyond_those_that_are_kept(hub):
 
     status = await hub.status(stream_id)
     assert (len(status.resumes), status.resume_count) == (50, 60)
+
+
+async def test_any_range_of_a_batch_is_read_whole_and_alone(hub):
+    stream_id = await write(hub, ["a\n\nb", "", "c"])
+    stream = await (await session_of(hub)).stream(stream_id)
+
+    for start, stop in combinations(range(4), 2):
+        data = [segment.data async for segment in stream.segments(start, stop)]
+        assert [event.data for event in decode(data)] == ["a\n\nb", "", "c"][start:stop]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from midstream.errors import InvalidEventId
@@ -172,8 +173,17 @@ class Stream:
         await session.tracker.refresh(self.id)
 
 
+def frames_of(segment: Segment) -> list[memoryview]:
+    """A segment's frames with their blank lines. The last may be huge, and is not even scanned."""
+    data, starts = segment.data, [0]
+    for _ in range(segment.seq, segment.end - 1):
+        starts.append(data.index(b"\n\n", starts[-1]) + 2)
+    view = memoryview(data)
+    return [view[start:stop] for start, stop in pairwise([*starts, len(data)])]
+
+
 def _slice(segment: Segment, start: int, stop: int) -> Segment:
     if (start, stop) == (segment.seq, segment.end):
         return segment
-    frames = segment.data.split(b"\n\n")[start - segment.seq : stop - segment.seq]
-    return Segment(start, stop, b"\n\n".join([*frames, b""]), segment.at)
+    frames = frames_of(segment)[start - segment.seq : stop - segment.seq]
+    return Segment(start, stop, b"".join(frames), segment.at)

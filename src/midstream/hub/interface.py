@@ -17,7 +17,7 @@ from midstream.hub._endings import (
     source_failed,
     was_cut,
 )
-from midstream.hub._head import Meta, numbering, unknown
+from midstream.hub._head import Meta, format_in, numbering, unknown
 from midstream.hub._hub import checks_endings, limits_of, session_of
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
 from midstream.hub._producing import Recorder, came_from_outside, close_source
@@ -38,7 +38,7 @@ from midstream.hub._reply import (
     whole,
 )
 from midstream.hub._session import Session, keep, wait_until
-from midstream.hub._stream import Stream
+from midstream.hub._stream import Stream, frames_of
 from midstream.hub._topic import ABANDON_AFTER
 
 __all__ = [
@@ -67,6 +67,8 @@ __all__ = [
     "error_json",
     "error_reply",
     "failure",
+    "format_in",
+    "frames_of",
     "frames_reply",
     "keep",
     "key_name",
