@@ -52,11 +52,10 @@ def post(app, headers, body=b"question", query="", **scope):
     return Call(app, query, method="POST", headers=headers | length, body=parts, **scope)
 
 
-def look_up(app, headers, age=0, method="GET", query=""):
+def look_up(app, headers, age=0, query=""):
     return Call(
         app,
         f"{query}&midstream=key&midstream_age={age}".lstrip("&"),
-        method=method,
         headers=headers,
     )
 
@@ -305,14 +304,14 @@ async def test_in_an_outage_only_a_key_that_nobody_looks_up_reaches_the_app(own)
         assert (passed.messages[0]["headers"], passed.data) == (SSE, ["a"])
 
 
-async def test_deleting_by_key_stops_the_app_before_its_headers_or_bars_it(hubs, own):
+async def test_stopping_by_key_stops_the_app_before_its_headers_or_bars_it(hubs, own):
     route, early = Slow(), {"Idempotency-Key": generate_key()}
     one, other = (Resumable(route, hub) for hub in hubs)
     first = post(one, own)
     await eventually(lambda: route.calls)
 
     for headers in own, early:
-        assert (await look_up(other, headers, method="DELETE")).status == 204
+        assert (await Call(other, "midstream=key&midstream_stop=1", headers=headers)).status == 204
 
     assert (await first).error == "stream_cancelled"
     assert route.told_to_stop.is_set()

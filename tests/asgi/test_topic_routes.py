@@ -73,7 +73,7 @@ async def test_a_client_finds_its_stream_by_its_key(app, query):
     found = await Call(app, query, headers=own).received(2)
     repeat = await Call(app, method="POST", headers=own).received(2)
     unused = await Call(app, query, headers={"Idempotency-Key": generate_key()})
-    await Call(app, query, method="DELETE", headers=own)
+    await Call(app, query.replace("age=0", "stop=1"), headers=own)
 
     assert first.location == found.location == repeat.location
     assert (await found).error == (await repeat).error == "stream_cancelled"

@@ -216,7 +216,7 @@ class TestLeavingBeforeTheHeaders:
                 await eventually(lambda: upstream.asked and proxy.methods["GET"] >= len(early))
                 task.cancel()
                 await asyncio.wait([task])
-                assert proxy.methods["DELETE"] == 1
+                assert proxy.methods["DELETE"] == 0
 
     def test_closing_the_client(self, upstream, urls):
         def call():

@@ -1,7 +1,6 @@
 """The table of scripted cases that the browser client passes too, over real sockets."""
 
 import asyncio
-import copy
 import ssl
 import threading
 from contextlib import contextmanager, suppress
@@ -19,8 +18,6 @@ ERRORS = {
     EventTooLarge: "EventTooLarge",
     httpx2.TransportError: "network",
 }
-# A server that has not shown itself to be midstream gets a DELETE only after this.
-PROBE = {"method": "GET", "query": r"midstream=ms_\w+", "status": 404, "error": "unknown_stream"}
 # Making one for each client would take longer than the cases do.
 TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
@@ -35,10 +32,6 @@ def server():
 
 @pytest.fixture
 def play(server, case):
-    script = case["script"]
-    if case.get("stop") == "before headers" and not any("midstream=ms" in str(s) for s in script):
-        case = copy.deepcopy(case)
-        case["script"].insert(-1, PROBE)
     return server.play(case)
 
 

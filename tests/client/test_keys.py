@@ -1,6 +1,4 @@
-"""Which requests get a key, how long it is looked up, and who may be sent a DELETE for it."""
-
-import re
+"""Which requests get a key, how long it is looked up, and how it is stopped."""
 
 import httpx2
 import openai
@@ -137,38 +135,21 @@ def test_a_pending_request_is_waited_for_until_the_callers_read_timeout():
     assert 600 <= waited < 601
 
 
-@pytest.mark.parametrize(
-    ("probe", "methods"),
-    [
-        (lambda: news(404, "unknown_stream"), ["POST", "GET", "DELETE"]),
-        (lambda: status(404), ["POST", "GET"]),
-        (lambda: status(200), ["POST", "GET"]),
-        (lambda: CUT, ["POST", "GET"]),
-    ],
-)
-def test_ctrl_c_sends_a_delete_only_to_midstream(probe, methods):
-    answers = {"POST": KeyboardInterrupt, "GET": probe, "DELETE": lambda: status(204)}
+@pytest.mark.parametrize("answer", [lambda: status(204), lambda: status(405), lambda: CUT])
+def test_ctrl_c_stops_the_request_by_a_get_that_harms_no_other_server(answer, caplog):
+    answers = {"POST": KeyboardInterrupt, "GET": answer}
     client, requests = scripted(lambda request: answers[request.method]())
     with pytest.raises(KeyboardInterrupt):
         client.post(URL, json={"stream": True})
-    assert [request.method for request in requests] == methods
-
-
-def test_a_known_route_gets_its_delete_at_once_and_its_neighbour_does_not():
-    answers = iter([resumable(END), KeyboardInterrupt(), status(204), KeyboardInterrupt(), CUT])
-    client, requests = scripted(lambda request: next(answers))
-    client.post(URL, json={"stream": True})
-    for url in URL, f"{URL}/other":
-        with pytest.raises(KeyboardInterrupt):
-            client.post(url, json={"stream": True})
-    assert [request.method for request in requests] == ["POST", "POST", "DELETE", "POST", "GET"]
-    assert (requests[2].url, key_of(requests[2])) == (f"{URL}?midstream=key", key_of(requests[1]))
+    post, stop = requests
+    assert (stop.url, key_of(stop)) == (f"{URL}?midstream=key&midstream_stop=1", key_of(post))
+    assert "could not be cancelled" not in caplog.text
 
 
 def test_giving_up_cancels(drive):
     outcome = drive.body(CUT, lambda: news(202, "key_pending"), timeout=0.01)
     assert outcome.error is CUT
-    assert re.fullmatch("POST (GET )+DELETE", " ".join(outcome.methods))
+    assert "midstream_stop=1" in str(outcome.requests[-1].url)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -24,6 +25,7 @@ from midstream.asgi.messages import (
     header,
     hide_stream_id,
     own_query,
+    stops_by_key,
 )
 from midstream.errors import InvalidStore, StoreUnavailable
 from midstream.formats import Audience
@@ -100,7 +102,7 @@ class Dispatcher:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._app(scope, self._noticing_shutdown(receive), send)
+            await self._app(scope, self._following_lifespan(receive), send)
         elif scope["type"] != "http":
             await self._app(scope, receive, send)
         elif (target := find_target(scope)) and (reply := await self._answer(scope, target)):
@@ -193,19 +195,24 @@ class Dispatcher:
             raise unknown(wire.BY_KEY)
         try:
             session = await session_of(self.hub)
-            if scope["method"] != "DELETE":
+            if scope["method"] != "DELETE" and not stops_by_key(scope):
                 return await _asking_once.look_up(session, key, scope)
             found = await _asking_once.withdraw(session, key)
             if isinstance(found, Stream):
-                return await self._respond(scope, Target(found.id, None, by_location=True), found)
+                target = Target(found.id, None, by_location=True)
+                return await self._respond({**scope, "method": "DELETE"}, target, found)
             return found
         except REFUSABLE as error:
             return refusal(error, limits_of(self.hub), Audience())  # never an empty 200
 
-    def _noticing_shutdown(self, receive: Receive) -> Receive:
+    def _following_lifespan(self, receive: Receive) -> Receive:
         async def notice() -> Message:
             message = await receive()
-            if message["type"] == "lifespan.shutdown":
+            if message["type"] == "lifespan.startup":
+                # A new store can vouch only for the requests that were sent after it was made.
+                with suppress(StoreUnavailable, InvalidStore):
+                    await session_of(self.hub)
+            elif message["type"] == "lifespan.shutdown":
                 await self.shut_down()
             return message
 

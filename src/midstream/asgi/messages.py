@@ -21,6 +21,7 @@ Headers: TypeAlias = list[tuple[bytes, bytes]]
 _LOOKS_GENERATED = re.compile(r"ms_[\w-]{16,}(?![\w-])", re.ASCII)
 _STREAM = wire.STREAM_PARAMETER.encode()
 _AGE = wire.AGE_PARAMETER.encode()
+_STOP = wire.STOP_PARAMETER.encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ def own_query(query: bytes) -> bytes:
     """A query as the app's client wrote it, before ours added a stream or a look-up to its end."""
     parts = query.split(b"&")
     names = [part.partition(b"=")[0] for part in parts]
-    ours = [index for index, name in enumerate(names) if name in (_STREAM, _AGE)]
+    ours = [index for index, name in enumerate(names) if name in (_STREAM, _AGE, _STOP)]
     return b"&".join(parts[: ours[0]]) if ours else query
 
 
@@ -95,6 +96,12 @@ def find_target(scope: Scope) -> Target | None:
     if last_event_id and (named := _LOOKS_GENERATED.match(last_event_id)):
         return Target(named[0], last_event_id, by_location=False)
     return None
+
+
+def stops_by_key(scope: Scope) -> bool:
+    """Whether a client gives up on the request that its key names."""
+    key = header(scope, b"idempotency-key") or ""
+    return wire.is_client_key(key) and _STOP in dict(query_pairs(scope))
 
 
 def sent_at(scope: Scope) -> float | None:

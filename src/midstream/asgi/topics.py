@@ -48,7 +48,7 @@ async def follow_route(topic: Topic, scope: Scope, location: str | None = None) 
     """Cancel on `DELETE`, and else serve the stream that the request names or the current one."""
     target = find_target(scope)
     stream_id = target.stream_id if target and target.stream_id != wire.BY_KEY else None
-    if scope["method"] == "DELETE":
+    if scope["method"] == "DELETE" or messages.stops_by_key(scope):
         try:
             await topic.cancel(stream_id, idempotency_key=key_of(scope))
         except (StoreUnavailable, InvalidStore) as error:

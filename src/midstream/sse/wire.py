@@ -17,6 +17,8 @@ STREAM_PARAMETER: Final = "midstream"
 BY_KEY: Final = "key"
 # In a look-up's query: the seconds since the client began to send its request.
 AGE_PARAMETER: Final = "midstream_age"
+# In its place: stop that request. A DELETE could reach an app that deletes what the URL names.
+STOP_PARAMETER: Final = "midstream_stop"
 
 # What an event id has instead of a seq: before the first event, and on a lapsed writer's error.
 START_MARK: Final = "start"

@@ -58,8 +58,10 @@ async function call(fetch, input, init, options) {
   // Aborted when the caller aborts or closes the body.
   const stopper = new AbortController();
   const stopped = stopper.signal;
-  /** @type {URL | undefined} Where a DELETE cancels the stream, while that is ours to do. */
+  /** @type {URL | undefined} Where to cancel the stream, while that is ours to do. */
   let cancelUrl;
+  // Until the server has shown itself, a DELETE might delete whatever the URL names.
+  let cancelMethod = "GET";
   let heartbeat = 15;
   let lastId = headers.get("last-event-id") ?? "";
   if (!positionOf(lastId)[0]) lastId = "";
@@ -84,7 +86,7 @@ async function call(fetch, input, init, options) {
     while (withKey) {
       headers.set("idempotency-key", newKey());
       const sentAt = now();
-      cancelUrl = lookUpUrl(sentAt);
+      cancelUrl = keyUrl("stop=1");
       const sent = transmit(request?.clone() ?? input).then(refuseHalfHead);
       const response = await sent.catch((error) => {
         // Only Node tells when a request has not left the machine.
@@ -133,7 +135,8 @@ async function call(fetch, input, init, options) {
    */
   async function lookUp(sentAt) {
     while (await pause("the connection broke")) {
-      const [response, error] = await send("GET", lookUpUrl(sentAt), stopped, refuseHalfHead);
+      const asking = keyUrl(`age=${now() - sentAt}`);
+      const [response, error] = await send("GET", asking, stopped, refuseHalfHead);
       if (!response || isGatewayError(response)) continue;
       if (isEventStream(response, 204)) return new Response(END, { headers: response.headers });
       if (isEventStream(response) && response.headers.get("midstream-location")) return response;
@@ -145,11 +148,10 @@ async function call(fetch, input, init, options) {
     }
   }
 
-  /** @param {number} sentAt */
-  function lookUpUrl(sentAt) {
+  /** @param {string} question */
+  function keyUrl(question) {
     const target = new URL(topicUrl ?? url);
-    const query = `${topicUrl ? "" : "midstream=key&"}midstream_age=${now() - sentAt}`;
-    target.search += (target.search && "&") + query;
+    target.search += `${target.search && "&"}${topicUrl ? "" : "midstream=key&"}midstream_${question}`;
     return target;
   }
 
@@ -242,7 +244,7 @@ async function call(fetch, input, init, options) {
       frames.forEach(see);
       yield chunk;
     }
-    if (isCut(tail)) throw named("StreamTruncated", "the stream was cut before its end");
+    if (isCut(tail)) throw named("StreamTruncated", "the stream was cut");
   }
 
   /**
@@ -354,7 +356,7 @@ async function call(fetch, input, init, options) {
     if (!cancelUrl || options.cancelOnClose === false) return;
     if (isEndLine(tail) || isLast(lastEvent)) return;
     for (let tries = 3; tries--;) {
-      const [response] = await send("DELETE", cancelUrl);
+      const [response] = await send(cancelMethod, cancelUrl);
       if (response && response.status < 500) return;
     }
   }
@@ -390,6 +392,7 @@ async function call(fetch, input, init, options) {
   const firstUrl = first.url || url.href;
   const resumeUrl = locate(reference || (isGet && firstUrl), topicUrl ?? firstUrl, url);
   // A GET may be a second reader of a topic's stream, so it never counts as having started one.
+  cancelMethod = "DELETE";
   cancelUrl = isGet || lastId ? undefined : resumeUrl;
   const chunks = isOurs ? follow(first, resumeUrl) : judge(first);
 

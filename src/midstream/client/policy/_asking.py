@@ -7,7 +7,6 @@ go out again. When nothing can be learned, the caller gets what it would have go
 """
 
 from enum import Enum, auto
-from urllib.parse import urlsplit
 
 from midstream.client.policy._messages import (
     LONGEST_WAIT,
@@ -33,6 +32,7 @@ from midstream.sse import wire
 # How long look-ups go on, and how long one may take, at a server that may not be midstream.
 BRIEF_PATIENCE = 2.0
 BRIEF_TIMEOUT = 3.0
+BRIEF_CANCEL_TIMEOUT = 1.0
 LOOK_UP_TIMEOUT = 10.0
 
 MAX_KNOWN = 1024
@@ -42,34 +42,22 @@ _KEY_NEWS = (wire.KEY_PENDING, wire.KEY_ANSWERED, wire.KEY_UNUSED)
 
 
 class KnownServers:
-    """The origins and routes that have lately shown themselves to be midstream's."""
+    """The origins that have lately shown themselves to be midstream's."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
 
     def note(self, request: RequestHead, outcome: Outcome) -> None:
-        reference = outcome.header(wire.LOCATION_HEADER)
-        has_keys = reference.startswith("?") or outcome.error_type in _KEY_NEWS
-        if reference or has_keys:
+        if outcome.header(wire.LOCATION_HEADER) or outcome.error_type in _KEY_NEWS:
             if len(self._names) >= MAX_KNOWN:
                 self._names.clear()
             self._names.add(origin(request.url))
-            if has_keys:
-                self._names.add(_route(request))
 
     def forget_origin(self, request: RequestHead) -> None:
         self._names.discard(origin(request.url))
 
     def has_origin(self, request: RequestHead) -> bool:
         return origin(request.url) in self._names
-
-    def has_route(self, request: RequestHead) -> bool:
-        """Whether requests for midstream's query stop short of the app at this very path."""
-        return _route(request) in self._names
-
-
-def _route(request: RequestHead) -> str:
-    return origin(request.url) + (urlsplit(request.url).path or "/")
 
 
 class Answered(Enum):
@@ -148,15 +136,13 @@ class Inquiry:
         stage, self._stage = self._stage, _Stage.SETTLED
         if stage in (_Stage.SETTLED, _Stage.OPAQUE) or not self._options.cancel_on_close:
             return Cancellation()
-        url = with_query(self.post.url, **{wire.STREAM_PARAMETER: wire.BY_KEY})
-        delete = Attempt(self._follow_up("DELETE", url), timeout=CANCEL_TIMEOUT)
-        if not self.key or self._servers.has_route(self.post):
-            return Cancellation(delete if self.key else None)
-        if stage is _Stage.UNSETTLED:
+        is_midstream = self._servers.has_origin(self.post)
+        if not self.key or (stage is _Stage.UNSETTLED and not is_midstream):
             return Cancellation()
-        # A look-up would wait for the answer, but a stream that nobody has is refused at once.
-        url = with_query(self.post.url, **{wire.STREAM_PARAMETER: wire.generate_id()})
-        return Cancellation(delete, probe=self._follow_up("GET", url))
+        query = {wire.STREAM_PARAMETER: wire.BY_KEY, wire.STOP_PARAMETER: "1"}
+        stop = self._follow_up("GET", with_query(self.post.url, **query))
+        timeout = CANCEL_TIMEOUT if is_midstream else BRIEF_CANCEL_TIMEOUT
+        return Cancellation(Attempt(stop, timeout=timeout), is_midstream=is_midstream)
 
     def _after_post(self, outcome: Outcome, now: float) -> Attempt | Answered:
         if self._joined and outcome.failure is Breakage.UNREACHED:

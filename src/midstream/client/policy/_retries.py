@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from midstream.client.policy._messages import Attempt, Breakage, Outcome, RequestHead, describe
+from midstream.client.policy._messages import Attempt, Breakage, Outcome, describe
 from midstream.sse.framing import MAX_EVENT_BYTES
 
 logger = logging.getLogger("midstream.client")
@@ -15,7 +15,6 @@ MAX_DELAY = 5.0
 
 CANCEL_TIMEOUT = 3.0
 CANCEL_TRIES = 3
-PROBE_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,20 +81,16 @@ class Backoff:
 class Cancellation:
     """The requests that stop a stream. `attempt` is the next, or `None` when none is left.
 
-    With a `probe`, the `DELETE` follows only if the answer to that shows midstream's routes. Any
-    other server would ignore our query, and delete whatever its own URL names.
+    A server that may not be midstream gets one try, and its refusal is no news.
     """
 
-    def __init__(self, delete: Attempt | None = None, probe: RequestHead | None = None) -> None:
-        self.attempt = Attempt(probe, timeout=PROBE_TIMEOUT) if probe else delete
-        self._delete = delete
-        self._tries = CANCEL_TRIES
+    def __init__(self, attempt: Attempt | None = None, *, is_midstream: bool = True) -> None:
+        self.attempt = attempt
+        self._is_midstream = is_midstream
+        self._tries = CANCEL_TRIES if is_midstream else 1
 
     def heard(self, outcome: Outcome) -> None:
         """Take the outcome of `attempt`, with its body."""
-        if self.attempt is not self._delete:
-            self.attempt = self._delete if outcome.error_type == "unknown_stream" else None
-            return
         status = outcome.status or 0
         cancelled = 200 <= status < 300 or status == 404
         # A quick failure is tried again at once: a new connection may reach another worker.
@@ -103,5 +98,5 @@ class Cancellation:
         self._tries -= 1
         if cancelled or not (passing and self._tries):
             self.attempt = None
-            if not cancelled:
+            if not cancelled and self._is_midstream:
                 logger.warning("A closed stream could not be cancelled: %s", describe(outcome))
