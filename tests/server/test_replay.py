@@ -86,9 +86,9 @@ def test_an_untidy_recording_is_served_clean_at_its_rate(tmp_path):
         (b"", "not an event stream"),
         (b'{"data": 1}\n', "not an event stream"),
         (b": only a comment\n\n", "not an event stream"),
-        ("data: 1\n\n".encode("utf-16"), "not an event stream"),
+        ("data: 1\n\n".encode("utf-16"), "not an event stream: the body is not UTF-8"),
         (b"data: 1\n\ndata: \xff\n\n", "event 2 is not valid UTF-8"),
-        (b"data: " + b"x" * LIMIT, "too large"),
+        (b"data: " + b"x" * LIMIT, "larger than the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

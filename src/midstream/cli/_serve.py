@@ -165,7 +165,7 @@ def serve(context: click.Context, /, **options: Any) -> None:
         else:
             path = SAMPLE if source == "sample" else Path(replay)
             options["recording"] = load_recording(path, limits.max_event_bytes)
-            activity = f"Replaying {len(options['recording'])} events"
+            activity = f"Replaying {options['recording'].events} events"
         if source == "sample":
             options["rate"] = options["rate"] or SAMPLE_RATE
         options["store"] = options["store"] or default_store()

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from midstream.agent.interface import format_of_call
 from midstream.asgi.delivery import Interrupt, finish, until_disconnect
-from midstream.asgi.exchange import CAUSE, DIRECT_RECORD
+from midstream.asgi.exchange import CAUSE, DIRECT_RECORD, FORMAT
 from midstream.asgi.messages import App, Receive, Scope, Send, audience, header
 from midstream.client.policy import (
     Answered,
@@ -153,6 +154,7 @@ class _Forwarding:
         """Returns whether the client has been sent the whole of the upstream's answer."""
         if self._body is None:
             return False
+        self._scope[FORMAT] = format_of_call(self._scope, self._body)
         response = await self._ask(self._body)
         self._body, outcome, upstream = None, response.outcome, self._relay.upstream
         if outcome.status is None:

@@ -6,11 +6,21 @@ from pathlib import Path
 
 from midstream.asgi.dispatch import Options
 from midstream.errors import MidstreamError
+from midstream.formats import Format
 from midstream.stores.limits import MIB, Limits
 
 
 class CannotServe(MidstreamError):
     """The server cannot start. The message is one line for the user."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A stream to replay: its bytes in pieces, each with the number of events before it."""
+
+    pieces: tuple[tuple[int, bytes], ...]
+    events: int
+    format: Format | None  # unless its events show it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +37,7 @@ class ServerSettings:
     allow_hosts: tuple[str, ...] = ()
     allow_origins: tuple[str, ...] = ()
     upstream: str | None = field(default=None, repr=False)
-    recording: tuple[bytes, ...] = field(default=(), repr=False)
+    recording: Recording | None = field(default=None, repr=False)
     rate: float | None = None
     workers: int = 1
     limits: Limits = field(default_factory=Limits)
