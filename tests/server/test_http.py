@@ -178,3 +178,15 @@ def test_a_reader_that_falls_behind_delays_nobody_and_misses_nothing(relay, upst
         quick.until(payload[-8:].encode() + b"\nid: ")
     call.end()
     assert outcome(behind.body()) == (sent, None)
+
+
+def test_a_head_request_for_a_running_stream_gets_no_events(relay, upstream):
+    asking = Asking(relay)
+    call = upstream.call().stream(b"data: 1\n\n")
+    asking.until(b"data: 1")
+    with connection_to(relay) as connection:
+        lines = f"HEAD / HTTP/1.1\r\nLast-Event-ID: {asking.stream_id}:0\r\nConnection: close"
+        connection.sendall(lines.encode() + b"\r\n\r\n")
+        head = connection.recv(4096)
+        call.send(b"data: 2\n\n").end()
+        assert (head[:12], rest_of(connection)) == (b"HTTP/1.1 200", b"")

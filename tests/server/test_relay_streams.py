@@ -15,6 +15,12 @@ from tests.support.serve import Serve
 from tests.support.waiting import wait_until
 
 
+@pytest.fixture(scope="module")
+def small_events(_shared_upstream):
+    with Serve("--upstream", _shared_upstream.url, "--max-event-bytes", "1MiB") as server:
+        yield server
+
+
 def test_payloads_and_names_are_kept_and_ids_replaced(relay, upstream):
     sent = (
         "\ufeffid: a\r\nevent: one\r\ndata:  é\u2028 \r\ndata: 2\r\n\r\nid: b\rdata: last".encode()
@@ -264,3 +270,14 @@ def test_a_stalled_reader_loses_its_socket_and_can_resume(upstream):
         location = stalled.location
         wait_until(lambda: sockets() == idle)
         assert outcome(Asking(server, f"{location}&after=0").body()) == (["last"], None)
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("length", [0, 300, 200_000])
+def test_comments_without_a_blank_line_are_not_gathered(upstream, small_events, newline, length):
+    comment = b":" * (length + 1) + newline
+    comments = comment * (3_000_000 // len(comment))
+    lines = [comments, b"data: %b" % (b":" * 200_000), newline, comments, b"data: 2", newline * 2]
+    asking = Asking(small_events)
+    upstream.call().answer(gzip.compress(b"".join(lines), 1), SSE, "Content-Encoding: gzip")
+    assert outcome(asking.body()) == ([":" * 200_000 + "\n2"], None)

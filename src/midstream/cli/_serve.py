@@ -103,7 +103,7 @@ _allow_host = _option(
 @_seconds(
     "--stall-timeout",
     Limits.stall_timeout,
-    "Disconnect a reader that accepts no bytes for so long.",
+    "Disconnect a client that accepts no bytes, or stalls in its request, for so long.",
 )
 @_seconds("--lease", Limits.lease, "Fail the streams of a worker that has been dead for so long.")
 @_option(

@@ -1,19 +1,27 @@
 """What the relay makes of an upstream's response: its headers, and an event stream's body."""
 
 import asyncio
+import re
 import zlib
+from collections.abc import Callable
 
 from midstream.asgi.messages import Headers, Scope, as_text
 from midstream.client.policy import Breakage
 from midstream.formats import audience_of
 from midstream.server._http import end_to_end, without
-from midstream.server._outbound import CLOSED, UpstreamResponse
+from midstream.server._outbound import BULK_BYTES, CLOSED, UpstreamResponse
 from midstream.server._upstream import Upstream
 from midstream.sse.payloads import is_whole
 from midstream.stores.limits import CHUNK_BYTES
 
 _INFLATABLE = ("gzip", "x-gzip", "deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+# The start of a comment; then its rest, and all but the last of the comments that follow it.
+_COMMENTS = re.compile(
+    rb"([\r\n]:[^\r\n]{0,16}+)[^\r\n]*+(?:(?:\r\n?|\n):[^\r\n]*+(?=(?:\r\n?|\n):))*+"
+)
+_SIGNS_OF_EVENTS = (b"data:", b"\n\n", b"\n\r\n", b"\r\r")
 
 # The upstream's pages would share the console's origin, and could take its token. Without
 # `allow-same-origin` each gets an origin of its own, with no storage and no service workers.
@@ -67,17 +75,25 @@ class EventBody:
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
         self._unread = b""
         self._has_more = False  # without another read from the response
+        self._line_start = b"\n"  # the last newline and the byte after it, if they are known
         self._last_line = bytearray()
-        # Whether the response's bytes are the stream's, and need not pass through here.
-        self.is_verbatim = not (is_compressed or response.ends_by_closing)
+        self._needs_every_byte = is_compressed or response.ends_by_closing
+        self._is_in_bulk = False
 
-    async def read(self) -> bytes | None:
-        """The next bytes, perhaps none, or `None` when the response's outcome is final."""
+    async def read(self, shortcut: Callable[[bytes], bool] | None) -> bytes | None:
+        """The next bytes, perhaps none, or `None` when the response's outcome is final.
+
+        Meanwhile, bytes that need nothing done to them go to `shortcut`; see `UpstreamResponse`.
+        """
         response = self._response
+        if self._needs_every_byte or self._is_in_bulk:
+            shortcut = None
         if self._has_more:
             await asyncio.sleep(0)
-        elif (received := await response.read(self._silence)) is not None:
+        elif (received := await response.read(self._silence, shortcut)) is not None:
             self._unread = received
+            if shortcut is not None:
+                self._line_start = b""
         else:
             if response.ends_by_closing and not (response.outcome.failure or self._is_whole()):
                 response.fail(Breakage.BROKEN, CLOSED)
@@ -88,11 +104,23 @@ class EventBody:
             response.fail(Breakage.BROKEN, "the upstream's compression is broken")
             return None
         self._has_more = bool(self._unread) or len(piece) == CHUNK_BYTES
+        self._is_in_bulk = len(piece) >= BULK_BYTES
+        piece = self._with_fewer_comments(piece)
         if response.ends_by_closing:
-            if start := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1:
+            if start := _after_last_newline(piece):
                 self._last_line.clear()
             self._last_line += piece[start:]
         return piece
+
+    def _with_fewer_comments(self, piece: bytes) -> bytes:
+        """Without a blank line they would gather into one huge frame, to be handled in one go."""
+        known = self._line_start
+        text = known + piece
+        start = _after_last_newline(text)
+        self._line_start = text[start - 1 : start + 1] if start else b""
+        if not self._is_in_bulk or any(sign in piece for sign in _SIGNS_OF_EVENTS):
+            return piece
+        return _COMMENTS.sub(rb"\1", text)[len(known) :]
 
     def _next_piece(self) -> bytes:
         unread, inflater = self._unread, self._inflater
@@ -102,7 +130,7 @@ class EventBody:
         if inflater.eof and unread:  # another gzip member follows
             inflater = self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
         piece = inflater.decompress(unread, CHUNK_BYTES)
-        self._unread = inflater.unused_data if inflater.eof and unread else inflater.unconsumed_tail
+        self._unread = inflater.unused_data or inflater.unconsumed_tail
         return piece
 
     def _is_whole(self) -> bool:
@@ -111,3 +139,7 @@ class EventBody:
             return False
         name, _, value = self._last_line.strip().partition(b":")
         return not name or is_whole(bytes(value))
+
+
+def _after_last_newline(text: bytes) -> int:
+    return max(text.rfind(b"\n"), text.rfind(b"\r")) + 1

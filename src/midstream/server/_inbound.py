@@ -184,6 +184,8 @@ class ClientConnection(asyncio.Protocol):
 
     def refuse(self, response: App) -> None:
         """Answer the request that is arriving with `response`, if it has no answer, and close."""
+        if self._parser is None:
+            return
         self._parser = None
         self._stop_timer()
         request, self._arriving = self._arriving, None
@@ -203,7 +205,7 @@ class ClientConnection(asyncio.Protocol):
             with suppress(OSError, RuntimeError):
                 self.transport.write_eof()
             self._set_timer(_LINGER, self.transport.close)
-        elif not request.keep_alive:
+        elif self.server.is_closing or not request.keep_alive:
             self.transport.close()
         elif self._requests:
             keep(self.server.tasks, self._requests[0].answer())
@@ -257,9 +259,7 @@ class ClientConnection(asyncio.Protocol):
         if self._has_begun_head:
             self._set_timer(self.server.stall_timeout, lambda: self.refuse(_TOO_SLOW))
         else:
-            self._set_timer(
-                _LINGER if self.server.is_closing else _KEEP_ALIVE, self.transport.close
-            )
+            self._set_timer(_KEEP_ALIVE, self.transport.close)
 
     def _set_timer(self, seconds: float, action: Callable[[], object]) -> None:
         self._stop_timer()
@@ -326,7 +326,7 @@ class ClientRequest:
 
     async def answer(self) -> None:
         scope = self._scope
-        scope[DIRECT_WRITE] = self._write_at_once
+        scope[DIRECT_WRITE] = None if scope["method"] == "HEAD" else self._write_at_once
         try:
             await self._app(scope, self._receive, self._send)
         except Exception:

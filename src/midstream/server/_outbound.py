@@ -23,7 +23,7 @@ from midstream.asgi.messages import Headers
 from midstream.client.policy import Breakage, Outcome, RequestHead
 from midstream.server._http import MAX_HEAD_BYTES, encode_head, tokens
 from midstream.server._upstream import Origin, Upstream
-from midstream.stores.limits import CHUNK_BYTES
+from midstream.stores.limits import CHUNK_BYTES, KIB
 
 _CONNECT_TIMEOUT = 10
 _NEXT_ADDRESS_DELAY = 0.25  # as RFC 8305 advises
@@ -32,6 +32,8 @@ _IDLE_TIMEOUT = 4
 # A model may be silent for as long as it likes, so TCP has to tell whether its machine is gone.
 _TCP_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 _EXCERPT_TIMEOUT = 3
+# So much at once is no live token.
+BULK_BYTES = 4 * KIB
 
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE")
 _HAVE_BODIES = ("POST", "PUT", "PATCH")
@@ -45,16 +47,11 @@ _SILENT = "the upstream fell silent"
 
 
 class UpstreamResponse(asyncio.Protocol):
-    """One response, from before its head has come until it is closed.
-
-    While `read` waits, each small piece of the body goes to `shortcut` instead, if that is set,
-    which spares it a task switch. `read` returns `b""` when that returns true.
-    """
+    """One response, from before its head has come until it is closed."""
 
     def __init__(self, method: str) -> None:
         self.outcome = Outcome()
         self.headers: Headers = []  # named in lower case
-        self.shortcut: Callable[[bytes], bool] | None = None
         self.ends_by_closing = False
         self.has_begun = False
         self._method = method
@@ -66,6 +63,7 @@ class UpstreamResponse(asyncio.Protocol):
         self._head_bytes = 0  # parsed since the last that were of any use
         self._heard_at = 0.0
         self._waiter: asyncio.Future[None] | None = None
+        self._shortcut: Callable[[bytes], bool] | None = None
         self._shortcut_stopped = False
         self._parser = httptools.HttpResponseParser(self)
         # As browsers and most clients are.
@@ -90,11 +88,16 @@ class UpstreamResponse(asyncio.Protocol):
             self.close()
             raise
 
-    async def read(self, silence: float | None = None) -> bytes | None:
+    async def read(
+        self, silence: float | None = None, shortcut: Callable[[bytes], bool] | None = None
+    ) -> bytes | None:
         """The body's next bytes, or `None` at its end or when `outcome` has a failure.
 
-        Raises what `shortcut` raised. The response fails if nothing comes for `silence` seconds.
+        The response fails if nothing comes for `silence` seconds. While this waits, each small
+        piece goes straight to `shortcut`, which spares it a task switch. When that returns true,
+        this returns `b""`, and what that raises, this raises.
         """
+        self._shortcut = shortcut
         while not (self._parts or self._is_over or self._shortcut_stopped):
             await self._wait(silence)
         if self._shortcut_stopped:
@@ -120,7 +123,7 @@ class UpstreamResponse(asyncio.Protocol):
 
     def close(self) -> None:
         """Let go of the connection. What has come can still be read."""
-        self._is_over, self.shortcut = True, None
+        self._is_over, self._shortcut = True, None
         self._wake()
         transport, self._transport = self._transport, None
         if transport is None or transport.is_closing():
@@ -141,12 +144,12 @@ class UpstreamResponse(asyncio.Protocol):
             self._is_reusable = False
             if not self._is_over:
                 self.fail(Breakage.BROKEN, _NOT_HTTP)
-        parts, shortcut, waiter = self._parts, self.shortcut, self._waiter
+        parts, shortcut, waiter = self._parts, self._shortcut, self._waiter
         if self._is_over:
             self.close()
         elif self._head_bytes > MAX_HEAD_BYTES:
             self.fail(Breakage.BROKEN, _HEAD_TOO_LARGE)
-        elif shortcut and waiter and len(data) < CHUNK_BYTES and not waiter.done():
+        elif shortcut and waiter and len(data) < BULK_BYTES and not waiter.done():
             body = b"".join(parts)
             parts.clear()
             try:

@@ -240,12 +240,10 @@ class _Forwarding:
         feed: Callable[[bytes], bytes] | None = None,
         silence: float | None = None,
     ) -> None:
-        body = EventBody(response, silence)
-        self._scope.setdefault(DIRECT_RECORD, None)
-        while (chunk := await body.read()) is not None:
+        body, scope = EventBody(response, silence), self._scope
+        scope.setdefault(DIRECT_RECORD, None)
+        while (chunk := await body.read(_feeding(feed, scope[DIRECT_RECORD]))) is not None:
             await self._pass_on(feed(chunk) if feed and chunk else chunk)
-            if body.is_verbatim and not response.shortcut:
-                response.shortcut = _feeding(feed, self._scope[DIRECT_RECORD])
 
     async def _copy_resuming(self, response: UpstreamResponse, resumption: Resumption) -> str:
         """Returns why the stream broke off for good, if it did."""
