@@ -8,9 +8,11 @@ import json
 import os
 import platform
 import re
+import sys
+import traceback
 from pathlib import Path
 
-from benchmarks.harness import Options, Row
+from benchmarks.harness import Options, Row, Spoiled
 
 HERE = Path(__file__).parent
 
@@ -28,7 +30,9 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def describe(row: Row) -> str:
+def describe(row: Row | Spoiled) -> str:
+    if isinstance(row, Spoiled):
+        return f"{row.work:<16} {row.case:<40} SPOILED: {row.reason}"
     line = f"{row.work:<16} {row.case:<40} {figure(row.ours):>11} {row.unit}"
     if row.ratio is not None:
         line += f"  {row.ratio:5.2f}x {row.peer} ({figure(row.theirs)})"
@@ -47,7 +51,7 @@ def environment() -> dict[str, object]:
     }
 
 
-def save(path: Path, suite: str, options: Options, rows: list[Row]) -> None:
+def save(path: Path, suite: str, options: Options, rows: list[Row], spoiled: list[Spoiled]) -> None:
     """Replace one suite's results in the file, and keep the others."""
     results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     results[suite] = {
@@ -56,6 +60,7 @@ def save(path: Path, suite: str, options: Options, rows: list[Row]) -> None:
         "rows": [
             {**dataclasses.asdict(row), "ratio": row.ratio, "missed": row.missed} for row in rows
         ],
+        "spoiled": [dataclasses.asdict(row) for row in spoiled],
     }
     path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
@@ -72,14 +77,21 @@ def main() -> None:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
 
     options = Options(arguments.scale, arguments.quick)
+    broken = []
     for name in arguments.names or suites:
         print(f"# {name}", flush=True)
-        rows = []
-        for row in importlib.import_module(f"benchmarks.{name}").run(options):
-            print(describe(row), flush=True)
-            rows.append(row)
-        if arguments.json:
-            save(arguments.json, name, options, rows)
+        rows, spoiled = [], []
+        try:
+            for row in importlib.import_module(f"benchmarks.{name}").run(options):
+                print(describe(row), flush=True)
+                (spoiled if isinstance(row, Spoiled) else rows).append(row)
+        except Exception:
+            traceback.print_exc()
+            broken.append(name)
+        if arguments.json and name not in broken:
+            save(arguments.json, name, options, rows, spoiled)
+    if broken:
+        sys.exit(f"These suites broke off, and are not saved: {', '.join(broken)}")
 
 
 if __name__ == "__main__":

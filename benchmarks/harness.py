@@ -3,7 +3,8 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,30 @@ class Row:
         if self.ratio is not None:
             return self.ratio < self.goal
         return self.ours > self.goal if self.lower_is_better else self.ours < self.goal
+
+
+class ContenderFailed(Exception):
+    """A contender gave no figure. The message names it."""
+
+
+@dataclass(frozen=True)
+class Spoiled:
+    """What a suite yields in place of a row for which a contender gave no figure."""
+
+    work: str
+    case: str
+    reason: str
+
+
+@contextmanager
+def blaming(contender: str) -> Iterator[None]:
+    """Turn whatever goes wrong in the block into a failure of this contender."""
+    try:
+        yield
+    except ContenderFailed:
+        raise
+    except Exception as error:
+        raise ContenderFailed(f"{contender} failed: {type(error).__name__}: {error}") from error
 
 
 @dataclass(frozen=True)
