@@ -80,7 +80,8 @@ def run(options: Options) -> Iterator[Row | Spoiled]:
         return
     sizes = {"readers": readers, "count": EVENTS, "rate": RATE / 2}
     with servers.app("bare") as source:
-        ours = partial(midstream, source), partial(relayed_broadcast, **sizes)
+        # Its chunks are judged as an answer's are, but no last one follows them.
+        ours = partial(midstream, source, "--no-check-endings"), partial(relayed_broadcast, **sizes)
         theirs = servers.nchan, partial(broadcast, **sizes)
         case = f"one stream to {readers:,} readers"
         yield from duel(options, case, ours, "nchan", theirs, cpu_goal=1 / 1.2)
@@ -159,8 +160,8 @@ def deltas(chunks) -> Iterator[str]:
 
 
 @contextmanager
-def midstream(upstream: Server) -> Iterator[Server]:
-    with Serve("--upstream", f"http://127.0.0.1:{upstream.port}") as serve:
+def midstream(upstream: Server, *options: str) -> Iterator[Server]:
+    with Serve("--upstream", f"http://127.0.0.1:{upstream.port}", *options) as serve:
         yield Server("midstream", serve.port, (serve.process.pid,))
 
 
