@@ -1,25 +1,33 @@
-"""python -m soak [--store sqlite|redis] [--short] [--seconds N] [--streams N] [--seed N]"""
+"""python -m soak [--store NAME] [--short] [--seconds N] [--streams N] [--seed N]"""
 
 import argparse
+import logging
+import multiprocessing
+import pickle
 import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
-
-import uvloop
+from tempfile import NamedTemporaryFile
 
 from soak.checker import check
 from soak.report import report
-from soak.running import soak
+from soak.running import STORES, soak
 from soak.settings import FULL, SHORT
-
-STORES = ("sqlite", "redis")
 
 
 def main():
     parser = argparse.ArgumentParser("python -m soak", description="Exits with 1 on any anomaly.")
-    parser.add_argument("--store", choices=STORES, help="default: one after the other")
+    parser.add_argument("--store", choices=STORES, help="default: all at the same time")
     parser.add_argument("--short", action="store_true", help="the form that the test suite runs")
     parser.add_argument("--seconds", type=float, help=f"of load (default: {FULL.seconds})")
-    parser.add_argument("--streams", type=int, help=f"at once (default: {FULL.streams})")
+    parser.add_argument("--streams", type=int, help=f"at once, per store (default: {FULL.streams})")
+    parser.add_argument(
+        "--fault-gap",
+        type=float,
+        nargs=2,
+        metavar=("LEAST", "MOST"),
+        help=f"seconds between two faults (default: {FULL.fault_gap})",
+    )
     parser.add_argument("--seed", type=int, help=f"default: {FULL.seed}")
     options = vars(parser.parse_args())
     store, settings = options.pop("store"), SHORT if options.pop("short") else FULL
@@ -27,14 +35,26 @@ def main():
     if settings.streams < 1:
         parser.error("--streams must be at least 1")
 
-    failed = False
-    for name in [store] if store else STORES:
-        print(f"Soaking {name} for {settings.seconds:g} s or more", flush=True)
-        run = uvloop.run(soak(name, settings))
-        anomalies = check(run)
-        print(report(run, anomalies), end="\n\n", flush=True)
-        failed |= bool(anomalies)
-    return int(failed)
+    stores = [store] if store else STORES
+    print(f"Soaking {', '.join(stores)} for {settings.seconds:g} s or more", flush=True)
+    # The clients warn of each cancellation that a fault kept from its server.
+    quiet = {"initializer": logging.disable, "initargs": [logging.WARNING]}
+    with ProcessPoolExecutor(len(stores), multiprocessing.get_context("spawn"), **quiet) as pool:
+        runs = [pool.submit(soak, name, settings) for name in stores]
+        passed = [_judge(run.result()) for run in as_completed(runs)]
+    return int(not all(passed))
+
+
+def _judge(run):
+    anomalies = check(run)
+    print("\n" + report(run, anomalies), flush=True)
+    if anomalies:
+        with NamedTemporaryFile(
+            prefix=f"soak-{run.store}-", suffix=".pickle", delete=False
+        ) as file:
+            pickle.dump(run, file)
+        print(f"The run's records and the servers' logs are in {file.name}", flush=True)
+    return not anomalies
 
 
 if __name__ == "__main__":

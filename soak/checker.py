@@ -3,22 +3,37 @@
 from bisect import bisect
 
 from midstream.hub import _endings
+from soak import records
 from soak.levels import leaks
 from soak.records import COMPLETED, HUNG, LEFT, NO_ANSWER, NOT_RESUMABLE, Anomaly, refused
 from soak.settings import SERVER_FAULTS, Kind
 
 SOURCE_FAILED = _endings.SOURCE_FAILED.message
 CANCELLED = _endings.CANCELLED.message
+WRITER_LOST = _endings.WRITER_LOST.message
 UNKNOWN = ("The stream is unknown, expired or deleted.", refused(404))
 
-# The faults that may cause each ending. A store that is soon back with its data excuses none.
+# How long a client looks a key up at a server that it has not seen before.
+FIRST_PATIENCE = 2
+
+_SHUTDOWNS = {Kind.TERM, Kind.WORKER_TERM}
+_OUTAGES = {Kind.OUTAGE, Kind.WORKER_PAUSE}
+# After these, the store cannot vouch that a key is unused.
+_RESTARTS = {Kind.RESTART, Kind.CRASH, Kind.OUTAGE, Kind.ROLLBACK, Kind.WIPE}
+# While the store does not answer, the server takes no key.
+_STORE_SILENCES = _RESTARTS | _OUTAGES | {Kind.FREEZE, Kind.DISCONNECT, Kind.STARVED}
+
+# The faults that may cause each ending. A store that is soon back with its data fails no stream.
 CAUSES = {
-    _endings.SHUT_DOWN.message: {Kind.TERM},
-    _endings.WRITER_LOST.message: {Kind.KILL, Kind.OUTAGE, Kind.ROLLBACK},
-    _endings.STORE_LOST.message: {Kind.OUTAGE},
+    _endings.SHUT_DOWN.message: _SHUTDOWNS,
+    WRITER_LOST: _OUTAGES | {Kind.KILL, Kind.WORKER_KILL, Kind.ROLLBACK},
+    _endings.STORE_LOST.message: _OUTAGES,
     _endings.TAIL_LOST.message: {Kind.ROLLBACK},
     refused(400): {Kind.ROLLBACK},
     **{ending: {Kind.WIPE, Kind.ROLLBACK} for ending in UNKNOWN},
+    records.UNREACHED: set(SERVER_FAULTS),
+    # A starved client may take longer over its request than the server's stall timeout allows.
+    NO_ANSWER: _SHUTDOWNS | _RESTARTS | {Kind.STARVED},
 }
 
 
@@ -43,8 +58,7 @@ def delays(run, stream, reading):
 
 
 def _check_stream(run, stream):
-    if stream.requests > 1 or (stream.id and not stream.requests):
-        yield "requests", f"the upstream was asked {stream.requests} times"
+    yield from _check_asking(run, stream)
     for reading in stream.readings:
         yield from _check_events(stream, reading)
         yield from _check_ending(run, stream, reading)
@@ -66,6 +80,15 @@ def _check_stream(run, stream):
     confirmed_at = stream.cancel_confirmed_at
     if confirmed_at and stream.stopped_at > confirmed_at + run.settings.lease:
         yield "ignored cancel", "the upstream ran on after a DELETE was confirmed"
+
+
+def _check_asking(run, stream):
+    """No fault excuses a second call. With none at all, the ending is an error to be explained."""
+    first = stream.readings[0]
+    if stream.requests > 1 or (not stream.requests and (first.ids or first.ending == COMPLETED)):
+        yield "requests", f"the upstream was asked {stream.requests} times"
+    if not stream.has_key and not _effects_on_asking(run, stream) & _STORE_SILENCES:
+        yield "dropped key", "it was sent without a key, and the store was up"
 
 
 def _check_events(stream, reading):
@@ -92,7 +115,9 @@ def _check_ending(run, stream, reading):
     told = f"{ending!r} after {count} of {len(stream.digests)} events"
     faults = _faults_on(run, stream, reading.ended_at)
     if ending == HUNG:
-        yield "hang", f"nothing for {run.settings.patience:g} s after {count} events"
+        patience = run.settings.patience
+        if _starvation(run, reading.ended_at - patience, reading.ended_at) < patience / 3:
+            yield "hang", f"nothing for {patience:g} s after {count} events"
     elif ending == COMPLETED:
         if not stream.finished or count < len(stream.digests):
             yield "false success", told
@@ -100,10 +125,11 @@ def _check_ending(run, stream, reading):
         yield "unexplained ending", f"{told}; faults: {[fault.kind.value for fault in faults]}"
     elif count < _events_owed(run, stream, reading, faults):
         yield "loss", told
-    elif reading.error_id not in (None, f"{stream.id}:{count}") and not any(
-        fault.kind is Kind.ROLLBACK for fault in faults
-    ):
-        yield "loss", f"{told}, with the id {reading.error_id}"
+    elif reading.error_id and not any(fault.kind is Kind.ROLLBACK for fault in faults):
+        # Nobody knows how far a lost writer came, so its error has no seq.
+        position = "end" if ending == WRITER_LOST else count
+        if reading.error_id != f"{stream.id}:{position}":
+            yield "loss", f"{told}, with the id {reading.error_id}"
 
 
 def _is_explained(run, stream, reading, faults):
@@ -114,10 +140,11 @@ def _is_explained(run, stream, reading, faults):
         return stream.broke
     if ending == CANCELLED:
         return stream.cancel_sent_at is not None and stream.cancel_sent_at < reading.ended_at
+    if ending in (NO_ANSWER, NOT_RESUMABLE) and not stream.has_key:
+        return True
     if ending == NO_ANSWER:
-        return any(fault.kind in SERVER_FAULTS for fault in faults)
-    if ending == NOT_RESUMABLE:
-        return any(fault.kind not in SERVER_FAULTS for fault in faults)
+        is_brief = stream.is_first and reading.ended_at >= stream.asked_at + FIRST_PATIENCE
+        return is_brief or bool(_effects_on_asking(run, stream) & CAUSES[ending])
     if ending in UNKNOWN:  # A rollback takes only the streams that were new.
         oldest = stream.asked_at + run.settings.lag
         faults = [fault for fault in faults if fault.kind is Kind.WIPE or fault.began < oldest]
@@ -139,15 +166,39 @@ def _faults_on(run, stream, until):
     return [
         fault
         for fault in run.faults
-        if fault.server in (None, stream.server)
+        if _can_reach(fault, stream)
         and stream.asked_at < fault.ended
         and fault.began < until
         and (fault.kind is Kind.WIPE or fault.began < stream.stopped_at + run.settings.lag)
     ]
 
 
+def _effects_on_asking(run, stream):
+    """Those of the faults around its request. A server takes a moment to find its store again."""
+    since, until = stream.asked_at - run.settings.lag, stream.answered_at
+    return {
+        _effect(run, fault)
+        for fault in run.faults
+        if fault.began < until and since < fault.ended
+        if _can_reach(fault, stream) or fault.kind is Kind.WORKER_PAUSE
+    }
+
+
+def _starvation(run, since, until):
+    """For how many of these seconds the machine stood still."""
+    return sum(
+        max(0, min(until, fault.ended) - max(since, fault.began))
+        for fault in run.faults
+        if fault.kind is Kind.STARVED
+    )
+
+
+def _can_reach(fault, stream):
+    return fault.server in (None, stream.server) and stream.relay_port not in fault.spared_ports
+
+
 def _effect(run, fault):
     """A restart or a freeze is an outage if it took so long that a lease could lapse."""
     slow = fault.ended - fault.began > run.settings.lease / 2
-    harmless = fault.kind in (Kind.FREEZE, Kind.RESTART, Kind.CRASH)
+    harmless = fault.kind in (Kind.FREEZE, Kind.RESTART, Kind.CRASH, Kind.STARVED)
     return Kind.OUTAGE if slow and harmless else fault.kind

@@ -14,27 +14,29 @@ from soak import records
 from soak.records import Reading, digest
 
 PROXIED_SHARE = 0.75
+_PASSING = (408, 502, 503)  # statuses that say nothing of the stream
 _UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client loads the certificates
 
 
 class Balancer(httpx2.AsyncHTTPTransport):
     """Sends each request to either server, up or not, and most through its faulty proxy."""
 
-    def __init__(self, servers, stream, draw):
+    def __init__(self, run, servers, draw):
         super().__init__(verify=_UNUSED_TLS, trust_env=False)
+        self._streams = run.streams
         self._servers = servers
-        self._stream = stream
         self._draw = draw
 
     async def handle_async_request(self, request):
-        stream, server = self._stream, self._draw.choice(self._servers)
+        stream, server = self._streams[int(request.url.path[1:])], self._draw.choice(self._servers)
         # A proxy lets no bulky event through, and its buffers would hide a stall from the server.
         proxied = not stream.script.padding and self._draw.random() < PROXIED_SHARE
         url = request.url.copy_with(port=(server.proxy if proxied else server.serve).port)
         routed = httpx2.Request(request.method, url, headers=request.headers, stream=request.stream)
         routed.extensions = request.extensions  # in which the client later sets the read timeout
         if request.method == "POST":
-            stream.server = server.name
+            stream.posts += 1
+            stream.server, stream.has_key = server.name, "idempotency-key" in request.headers
         elif request.method == "DELETE":
             stream.cancel_sent_at = stream.cancel_sent_at or monotonic()
         response = await super().handle_async_request(routed)
@@ -44,68 +46,84 @@ class Balancer(httpx2.AsyncHTTPTransport):
 
 
 class Reader:
-    """One reader of `stream`, with a client of its own."""
+    """A client that reads one stream after another, inside an `async with` block."""
 
-    def __init__(self, settings, servers, stream):
-        self._patience = settings.patience
-        self._stream = stream
-        self._reading = reading = Reading()
+    def __init__(self, run, servers, name):
+        self._patience = run.settings.patience
         self._origin = servers[0].serve.url
-        draw = random.Random(f"{settings.seed} routes {stream.number} {len(stream.readings)}")
-        stream.readings.append(reading)
+        self._knows_server = False
 
-        def count(_):
-            reading.reconnections += 1
+        def count(reconnect):
+            self._reading.reconnections += 1
+            run.reasons[reconnect.reason.partition(":")[0]] += 1
 
         self._client = AsyncClient(
-            transport=Balancer(servers, stream, draw),
-            headers={"Authorization": f"Bearer key-{stream.number}"},
-            timeout=settings.patience * 2,
+            transport=Balancer(run, servers, random.Random(f"{run.settings.seed} routes {name}")),
+            timeout=self._patience * 2,
             on_reconnect=count,
         )
 
-    async def start(self, on_location):
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *exc_info):
+        await self._client.aclose()
+
+    async def start(self, stream, on_location):
         """Asks for the stream, and reads it as its script says."""
-        self._stream.asked_at = monotonic()
-        await self._note(self._start(on_location))
+        stream.asked_at, stream.is_first = monotonic(), not self._knows_server
+        await self._note(stream, self._start(on_location))
 
-    async def join(self, location):
+    async def join(self, stream, location):
         """Reads all of a stream that another reader started."""
-        await self._note(self._join(location))
+        await self._note(stream, self._join(location))
 
-    async def _note(self, reading):
-        async with self._client:
-            try:
-                async with asyncio.timeout(self._patience) as self._deadline:
-                    ending = await reading
-            except TimeoutError:
-                ending = records.HUNG
-            except Exception as error:
-                ending = _describe(error)
-            self._reading.ending, self._reading.ended_at = ending, monotonic()
+    async def _note(self, stream, work):
+        self._stream, self._reading = stream, Reading()
+        self._client.headers["Authorization"] = f"Bearer key-{stream.number}"
+        stream.readings.append(self._reading)
+        try:
+            async with asyncio.timeout(self._patience) as self._deadline:
+                ending = await work
+        except TimeoutError:
+            ending = records.HUNG
+        except Exception as error:
+            ending = _describe(error)
+        self._reading.ending, self._reading.ended_at = ending, monotonic()
 
     async def _start(self, on_location):
-        events = self._client.events(f"{self._origin}/{self._stream.number}", json={})
+        stream = self._stream
+        request = {"prompt": "?" * stream.script.prompt_bytes}
+        events = self._client.events(f"{self._origin}/{stream.number}", json=request)
         try:
             await events.__aenter__()
-        except (httpx2.TransportError, NotAnEventStream):
+        except httpx2.ConnectError:
+            return records.UNREACHED
+        except httpx2.TransportError:
             return records.NO_ANSWER
+        except NotAnEventStream as refusal:
+            if refusal.response.status_code not in _PASSING:
+                raise
+            return records.NO_ANSWER
+        finally:
+            stream.answered_at = monotonic()
         async with events:
             if events.location is None:
                 return records.NOT_RESUMABLE
-            self._stream.id = httpx2.URL(events.location).params["midstream"]
+            self._knows_server = True
+            stream.id = httpx2.URL(events.location).params["midstream"]
             on_location(events.location)
             return await self._read(events, self._play)
 
     async def _join(self, location):
-        # The client's guarantee starts with a response, so the first request is ours to repeat.
+        # A GET has no key, so its guarantee starts with a response and it is ours to repeat.
         while True:
             try:
                 events = await self._client.events(location).__aenter__()
             except httpx2.TransportError:
                 pass
             except NotAnEventStream as refusal:
-                if refusal.response.status_code != 503:
+                if refusal.response.status_code not in _PASSING:
                     raise
             else:
                 async with events:

@@ -11,6 +11,7 @@ from soak.settings import Kind, Script, Settings
 COMPLETED = "completed"
 LEFT = "closed by its reader"
 HUNG = "hung"
+UNREACHED = "could not connect"
 NO_ANSWER = "no answer to its request"
 NOT_RESUMABLE = "answered without a location"
 
@@ -42,13 +43,18 @@ class Stream:
     script: Script
     # As the readers saw it.
     asked_at: float = 0
-    server: str = ""  # which got the request, and so writes the stream
+    answered_at: float = 0  # when it had its headers, or gave up
+    is_first: bool = False  # its client had not yet seen that the server is midstream
+    posts: int = 0
+    server: str = ""  # which got the last POST, and so writes the stream
+    has_key: bool = True  # whether that POST had one
     id: str = ""
     readings: list[Reading] = field(default_factory=list)
     cancel_sent_at: float | None = None
     cancel_confirmed_at: float | None = None
     # As the upstream saw it.
     requests: int = 0
+    relay_port: int | None = None  # where the request came from
     digests: list[int] = field(default_factory=list)
     sent_at: list[float] = field(default_factory=list)
     finished: bool = False
@@ -63,6 +69,7 @@ class Fault(NamedTuple):
     server: str | None
     began: float
     ended: float
+    spared_ports: frozenset[int] = frozenset()  # those of the workers that it did not hit
 
 
 class Sample(NamedTuple):
@@ -81,6 +88,8 @@ class Run:
     streams: list[Stream] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     cuts: Counter = field(default_factory=Counter)
+    reasons: Counter = field(default_factory=Counter)  # of the clients' further attempts
+    logs: list[str] = field(default_factory=list)  # the servers'
     mishaps: list[str] = field(default_factory=list)  # tracebacks, and exits that nobody asked for
     # The server that lives to the end: before it had any stream, under load, and after the last.
     fresh: Sample | None = None

@@ -24,15 +24,18 @@ def report(run, anomalies):
         f"{run.store}: {settings.seconds:g} s, seed {settings.seed}, {run.cores:.2f} cores",
         f"Streams: {len(run.streams):,}; running at once: median {median(at_once):.0f}, "
         f"most {max(at_once)}",
+        f"Requests: {sum(stream.posts for stream in run.streams):,} POSTs, "
+        f"{sum(stream.requests for stream in run.streams):,} calls to the upstream; "
+        f"{sum(not stream.has_key for stream in run.streams):,} streams went without a key",
         f"Events: {sum(len(stream.digests) for stream in run.streams):,} sent, "
         f"{sum(len(reading.ids) for reading in readings):,} read",
-        f"Readers: {len(readings):,}, of which {sum(each.stalled for each in readings):,} stalled; "
-        f"{sum(each.reconnections for each in readings):,} attempts to resume",
+        f"Readers: {len(readings):,}, of which {sum(each.stalled for each in readings):,} stalled",
         f"Seconds to a waiting reader, between faults: median {median(waits):.3f}, "
         f"99th percentile {waits[len(waits) * 99 // 100]:.3f}, most {waits[-1]:.3f}",
         f"Cancellations: {len(cancelled):,} sent, "
         f"{sum(bool(stream.cancel_confirmed_at) for stream in cancelled):,} confirmed",
         *_table("Connections broken", run.cuts),
+        *_table("Why the clients tried again", run.reasons),
         *_table("Faults", Counter(fault.kind for fault in run.faults)),
         *_table("Endings", Counter(reading.ending for reading in readings)),
         *_levels(run),

@@ -12,25 +12,38 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 
 import httpx2
-import redis
+import uvloop
 
 from soak.levels import leaks_at_rest, trends
 from soak.processes import Server, open_store
 from soak.readers import Reader
-from soak.records import Run, Stream
-from soak.settings import SERVER_FAULTS, Kind, script_for
+from soak.records import Fault, Run, Stream
+from soak.settings import SERVER_FAULTS, WORKER_FAULTS, Kind, script_for
 from soak.upstream import Upstream
-from tests.support.proxy import CLOSE, CUT, RESET, STALL, FaultyProxy
+from tests.support.proxy import CLOSE, CUT, EARLY, RESET, STALL, FaultyProxy
 
-cutting_proxy = partial(FaultyProxy, faults=[CUT, RESET, CLOSE] * 3 + [STALL], after=(0, 8000))
+STORES = ("sqlite", "redis", "postgres")
+
+cutting_proxy = partial(
+    FaultyProxy,
+    faults=[CUT, RESET, CLOSE] * 3 + [STALL],
+    after=(0, 8000),
+    early=[*EARLY, *[None] * 2 * len(EARLY)],
+)
 
 # For this share of the time the first server is the one that is stopped. It then lives to the end.
 _FIRST_PHASE = 0.2
 _SAMPLES = 300
+# The machine is starved when a short sleep and a synced write take longer than this.
+_STARVED_AFTER = 1.0
 
 
-async def soak(store, settings, make_proxy=cutting_proxy):
-    """Runs the soak on "sqlite" or "redis", and returns its `Run` for the checker."""
+def soak(store, settings, make_proxy=cutting_proxy):
+    """Runs the soak on one of `STORES`, and returns its `Run` for the checker."""
+    return uvloop.run(_set_up_and_go(store, settings, make_proxy))
+
+
+async def _set_up_and_go(store, settings, make_proxy):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     run, before = Run(store, settings), os.times()
@@ -38,11 +51,16 @@ async def soak(store, settings, make_proxy=cutting_proxy):
         directory = Path(stack.enter_context(TemporaryDirectory(prefix="midstream-soak-")))
         shared = stack.enter_context(open_store(run, directory))
         upstream = await stack.enter_async_context(Upstream(run).serving())
-        servers = [Server(name, run, upstream.url, shared.url) for name in "ab"]
+        servers = [
+            Server(name, workers, run, upstream.url, shared)
+            for name, workers in [("a", 1), ("b", 2)]
+        ]
         for server in servers:
             stack.enter_context(server.serve)
             proxy = make_proxy(server.serve.url, seed=f"{settings.seed} {server.name}")
             server.proxy = stack.enter_context(proxy)
+        watching = asyncio.create_task(_note_starvation(run, directory / "probe"))
+        stack.callback(watching.cancel)
         await _Soak(run, shared, upstream, servers).go()
         for server in servers:
             await asyncio.to_thread(server.stop, Kind.TERM)
@@ -50,6 +68,21 @@ async def soak(store, settings, make_proxy=cutting_proxy):
     *cpu, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
     run.cores = sum(cpu) / elapsed
     return run
+
+
+async def _note_starvation(run, probe):
+    """Notes when this loop or the disk stood still, which delays streams as a frozen store does."""
+
+    def write():
+        with probe.open("wb") as file:
+            os.fsync(file)
+
+    while True:
+        began = monotonic()
+        await asyncio.sleep(0.2)
+        await asyncio.to_thread(write)
+        if monotonic() - began > _STARVED_AFTER:
+            run.faults.append(Fault(Kind.STARVED, None, began, monotonic()))
 
 
 class _Soak:
@@ -61,20 +94,22 @@ class _Soak:
         self._servers = servers
         self._survivor = servers[0]
         self._loading = True
+        self._disturbing = asyncio.Lock()  # no sample is taken during a fault
 
     async def go(self):
-        run, streams = self._run, self._settings.streams
+        run = self._run
         run.fresh = await asyncio.to_thread(self._survivor.sample)
         async with asyncio.TaskGroup() as self._tasks:
-            for slot in range(streams):
-                delay = self._settings.stream_seconds[0] * slot / streams
-                self._tasks.create_task(self._keep_streaming(delay))
+            for slot in range(self._settings.streams):
+                self._tasks.create_task(self._keep_streaming(slot))
             await self._inject_faults()
             self._loading = False
         await self._come_to_rest()
 
     async def _come_to_rest(self):
         run = self._run
+        while self._upstream.answering:  # a stream runs on if its client could not cancel it
+            await asyncio.sleep(0.25)
         self._upstream.close_idle_connections()
         deadline = monotonic() + self._settings.patience
         while run.at_rest is None or (leaks_at_rest(run) and monotonic() < deadline):
@@ -87,23 +122,22 @@ class _Soak:
                 run.unexpired = await asyncio.to_thread(self._store.entries)
             run.at_rest = await asyncio.to_thread(self._survivor.sample)
 
-    async def _keep_streaming(self, delay):
-        await asyncio.sleep(delay)
-        streams = self._run.streams
-        while self._loading:
-            stream = Stream(len(streams), script_for(self._settings, len(streams)))
-            streams.append(stream)
-            await self._reader(stream).start(partial(self._invite_late_reader, stream))
-            if not stream.id:
-                await asyncio.sleep(0.5)
-
-    def _reader(self, stream):
-        return Reader(self._settings, self._servers, stream)
+    async def _keep_streaming(self, slot):
+        settings, streams = self._settings, self._run.streams
+        await asyncio.sleep(settings.stream_seconds[0] * slot / settings.streams)
+        async with Reader(self._run, self._servers, slot) as reader:
+            while self._loading:
+                stream = Stream(len(streams), script_for(settings, len(streams)))
+                streams.append(stream)
+                await reader.start(stream, partial(self._invite_late_reader, stream))
+                if not stream.id:
+                    await asyncio.sleep(0.5)
 
     def _invite_late_reader(self, stream, location):
         async def join():
             await asyncio.sleep(stream.script.late_by)
-            await self._reader(stream).join(location)
+            async with Reader(self._run, self._servers, f"late {stream.number}") as reader:
+                await reader.join(stream, location)
 
         if stream.script.late_by is not None:
             self._tasks.create_task(join())
@@ -111,7 +145,8 @@ class _Soak:
     async def _inject_faults(self):
         settings, began = self._settings, monotonic()
         draw = random.Random(f"{settings.seed} faults")
-        kinds = [kind for kind in settings.faults if kind in SERVER_FAULTS + self._store.faults]
+        possible = SERVER_FAULTS + WORKER_FAULTS + self._store.faults
+        kinds = [kind for kind in settings.faults if kind in possible]
         end, first_phase = began + settings.seconds, _FIRST_PHASE * settings.seconds
         sampling = None
         for turn, kind in enumerate(itertools.cycle(kinds)):
@@ -121,9 +156,10 @@ class _Soak:
             if sampling is None and due > began + first_phase:
                 sampling = self._tasks.create_task(self._keep_sampling())
             await asyncio.sleep(due - monotonic())
-            server = self._servers[1] if sampling else self._survivor
-            victim = server if kind in SERVER_FAULTS else self._store
-            self._run.faults.append(await asyncio.to_thread(victim.suffer, kind))
+            server = self._servers[1] if sampling or kind in WORKER_FAULTS else self._survivor
+            victim = self._store if kind in self._store.faults else server
+            async with self._disturbing:
+                self._run.faults.append(await asyncio.to_thread(victim.suffer, kind))
         await asyncio.sleep(end - monotonic())
 
     async def _keep_sampling(self):
@@ -131,6 +167,7 @@ class _Soak:
             return self._survivor.sample(self._store.size(), self._upstream.answering)
 
         while self._loading:
-            with suppress(redis.RedisError, httpx2.TimeoutException):
-                self._run.samples.append(await asyncio.to_thread(sample))
+            async with self._disturbing:
+                with suppress(httpx2.TimeoutException):
+                    self._run.samples.append(await asyncio.to_thread(sample))
             await asyncio.sleep(max(0.5, self._settings.seconds / _SAMPLES))

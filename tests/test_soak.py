@@ -2,21 +2,22 @@
 
 import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import h11
+import httpx2
 import pytest
 
 from midstream.hub import _endings
 from soak import records
-from soak.checker import CANCELLED, SOURCE_FAILED, check
-from soak.records import COMPLETED, Fault, Reading, Run, Sample, Stream
+from soak.checker import CANCELLED, SOURCE_FAILED, WRITER_LOST, check
+from soak.records import COMPLETED, NO_ANSWER, NOT_RESUMABLE, Fault, Reading, Run, Sample, Stream
 from soak.report import report
-from soak.running import soak
+from soak.running import STORES, soak
 from soak.settings import FULL, SHORT, Kind, Script, script_for
-from tests.support.proxy import FaultyProxy
+from tests.support.proxy import EARLY, FaultyProxy
 
-WRITER_LOST = _endings.WRITER_LOST.message
 SHUT_DOWN = _endings.SHUT_DOWN.message
 
 
@@ -25,18 +26,24 @@ def found(run):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
-async def test_the_short_soak_has_no_anomaly(store):
-    run = await soak(store, SHORT)
+def test_the_short_soak_has_no_anomaly(subtests):
+    # A soak mostly waits, so all run at the same time.
+    with ThreadPoolExecutor(len(STORES)) as pool:
+        soaks = {store: pool.submit(soak, store, SHORT) for store in STORES}
 
-    anomalies = check(run)
-    assert not anomalies, report(run, anomalies)
-    readings = [reading for stream in run.streams for reading in stream.readings]
-    assert any(each.ending == COMPLETED and each.reconnections for each in readings)
-    assert any(each.ending in (WRITER_LOST, SHUT_DOWN) for each in readings)
-    assert any(len(stream.readings) == 2 for stream in run.streams)
-    kinds = {fault.kind for fault in run.faults}
-    assert kinds == {Kind.KILL, Kind.TERM} | ({Kind.CRASH} if store == "redis" else set())
+    for store, outcome in soaks.items():
+        with subtests.test(store):
+            run = outcome.result()
+            anomalies = check(run)
+            assert not anomalies, report(run, anomalies)
+            readings = [reading for stream in run.streams for reading in stream.readings]
+            assert any(each.ending == COMPLETED and each.reconnections for each in readings)
+            assert any(each.ending in (WRITER_LOST, SHUT_DOWN) for each in readings)
+            assert any(len(stream.readings) == 2 for stream in run.streams)
+            assert sum(run.cuts[stage] for stage in EARLY) > 0
+            injected = {fault.kind for fault in run.faults} - {Kind.STARVED}
+            of_servers = {Kind.WORKER_KILL, Kind.TERM}
+            assert injected == (of_servers if store == "sqlite" else set(SHORT.faults))
 
 
 class Tamperer(FaultyProxy):
@@ -57,15 +64,19 @@ class Tamperer(FaultyProxy):
         await client.send(event)
 
     async def _forward(self, frame, client):
-        third = re.search(rb'"stream": (\d+),\s*(?:data: )?"index": 2,', frame)
-        plant = int(third[1]) % 5 if third else None
-        spoilt = {0: b"", 1: frame * 2, 2: frame.replace(b"text", b"test"), 3: b": end\n", 4: b""}
+        third = re.search(rb"<(\d+) 2>", frame)
+        plant = int(third[1]) % 6 if third else None
+        spoilt = {0: b"", 1: frame * 2, 2: frame.replace(b" 2>", b" 2!"), 3: b": end\n", 4: b""}
         await client.send(h11.Data(spoilt.get(plant, frame)))
         if plant == 3:
             raise ConnectionResetError
         while plant == 4:  # a stream that is alive by its heartbeats, and never goes on
             await client.send(h11.Data(b": keep-alive\n"))
             await asyncio.sleep(0.1)
+
+        if plant == 5:  # as a gateway that repeats the request without its key
+            url = f"{self.backends[0]}/{int(third[1])}"
+            await asyncio.to_thread(httpx2.post, url, verify=False, trust_env=False)
 
     async def _connect(self):
         # A second connection, which is never closed, costs the server a descriptor.
@@ -74,13 +85,14 @@ class Tamperer(FaultyProxy):
 
 
 @pytest.mark.timeout(300)
-async def test_faults_planted_on_the_wire_are_caught():
+def test_faults_planted_on_the_wire_are_caught():
     quick = {"seconds": 1, "stream_seconds": (0.3, 0.6), "stall_timeout": 0.5, "patience": 3}
     settings = replace(SHORT, streams=40, faults=(), **quick)
 
-    run = await soak("sqlite", settings, Tamperer)
+    run = soak("sqlite", settings, Tamperer)
 
-    assert found(run) >= {"loss", "duplicate", "changed", "false success", "hang", "leak"}
+    assert found(run) >= {"loss", "duplicate", "changed", "false success", "requests", "leak"}
+    assert "hang" in found(replace(run, faults=[]))  # which a starved machine would excuse
 
 
 def test_a_seed_fixes_the_scripts():
@@ -93,13 +105,15 @@ def test_a_seed_fixes_the_scripts():
 def reading_of(indexes, ending=COMPLETED, *, in_log=True):
     """Of the stream that `run_of` makes, whose event `i` has the digest `i`."""
     digests = list(indexes)
-    error_id = f"ms_1:{len(digests)}" if in_log and ending != COMPLETED else None
+    position = "end" if ending == WRITER_LOST else len(digests)
+    error_id = f"ms_1:{position}" if in_log and ending != COMPLETED else None
     return Reading([f"ms_1:{i}" for i in range(len(digests))], digests, ending, error_id, 150)
 
 
 def run_of(*readings, faults=(), **changes):
     """One stream on server a, whose 20 events were sent one a second from time 100."""
-    stream = Stream(0, Script(20, 1), 100, "a", "ms_1", list(readings), requests=1)
+    stream = Stream(0, Script(20, 1), 100, 100.1, server="a", id="ms_1", readings=list(readings))
+    stream.requests, stream.relay_port = 1, 4000
     stream.digests, stream.sent_at = list(range(20)), list(range(100, 120))
     stream = replace(stream, **{"finished": True, "stopped_at": 120} | changes)
     samples = [Sample(at, 80_000_000, 900, 700, 5_000_000, 500) for at in range(0, 480, 2)]
@@ -107,8 +121,8 @@ def run_of(*readings, faults=(), **changes):
     return Run("redis", FULL, [stream], list(faults), fresh=idle, samples=samples, at_rest=idle)
 
 
-def fault(kind, server=None, at=110, lasting=1):
-    return Fault(kind, server, at, at + lasting)
+def fault(kind, server=None, at=110, lasting=1, spared=()):
+    return Fault(kind, server, at, at + lasting, frozenset(spared))
 
 
 def test_a_whole_stream_passes():
@@ -155,6 +169,12 @@ def test_no_fault_excuses_a_hang():
     assert found(run_of(hung, faults=faults)) == {"hang"}
 
 
+def test_a_hang_is_not_judged_if_the_machine_stood_still_for_much_of_it():
+    hung = reading_of(range(9), records.HUNG, in_log=False)
+    assert found(run_of(hung, faults=[fault(Kind.STARVED, lasting=20)])) == set()
+    assert found(run_of(hung, faults=[fault(Kind.STARVED, at=90, lasting=20)])) == {"hang"}
+
+
 @pytest.mark.parametrize(
     ("ending", "cause"),
     [
@@ -165,8 +185,13 @@ def test_no_fault_excuses_a_hang():
         (_endings.TAIL_LOST.message, fault(Kind.ROLLBACK)),
         (records.refused(404), fault(Kind.WIPE, at=140)),
         (records.refused(404), fault(Kind.ROLLBACK, at=100)),
-        (records.NO_ANSWER, fault(Kind.KILL, "a", at=99.5)),
-        (records.NOT_RESUMABLE, fault(Kind.CRASH, at=99.5)),
+        (WRITER_LOST, fault(Kind.WORKER_KILL, "a", spared=[4001])),
+        (WRITER_LOST, fault(Kind.WORKER_PAUSE, "a", lasting=13)),
+        (SHUT_DOWN, fault(Kind.WORKER_TERM, "a")),
+        (WRITER_LOST, fault(Kind.STARVED, lasting=8)),
+        (records.UNREACHED, fault(Kind.KILL, "a", at=99.5)),
+        (NO_ANSWER, fault(Kind.TERM, "a", at=99.5)),
+        (NO_ANSWER, fault(Kind.CRASH, at=99.5)),
     ],
 )
 def test_a_failure_needs_its_fault(ending, cause):
@@ -185,6 +210,15 @@ def test_a_failure_needs_its_fault(ending, cause):
         pytest.param(WRITER_LOST, fault(Kind.CRASH), id="a quick restart"),
         pytest.param(records.refused(404), fault(Kind.WIPE, at=160), id="after the reader"),
         pytest.param(records.refused(404), fault(Kind.ROLLBACK), id="an old stream"),
+        pytest.param(WRITER_LOST, fault(Kind.WORKER_KILL, "a", spared=[4000]), id="another worker"),
+        pytest.param(WRITER_LOST, fault(Kind.WORKER_TERM, "a"), id="a worker's orderly stop"),
+        pytest.param(WRITER_LOST, fault(Kind.DISCONNECT), id="killed connections"),
+        pytest.param(WRITER_LOST, fault(Kind.STARVED), id="a short standstill"),
+        pytest.param(records.UNREACHED, fault(Kind.WORKER_KILL, "a", at=99.5), id="a live socket"),
+        pytest.param(NO_ANSWER, fault(Kind.KILL, "a", at=99.5), id="a key that can be looked up"),
+        pytest.param(NO_ANSWER, fault(Kind.FREEZE, at=99.5), id="a store that kept its keys"),
+        pytest.param(NO_ANSWER, fault(Kind.CRASH, at=90), id="long before the request"),
+        pytest.param(NOT_RESUMABLE, fault(Kind.CRASH, at=99.5), id="a reserved stream"),
         pytest.param(CANCELLED, fault(Kind.KILL, "a"), id="no cancellation"),
         pytest.param(SOURCE_FAILED, fault(Kind.TERM, "a"), id="a sound upstream"),
     ],
@@ -199,8 +233,21 @@ def test_a_failure_does_not_excuse_the_events_before_it():
     assert found(run_of(reading_of(range(2), WRITER_LOST), faults=killed)) == {"loss"}
     assert found(run_of(reading_of(range(20), SOURCE_FAILED), broke=True)) == set()
     assert found(run_of(reading_of(range(19), SOURCE_FAILED), broke=True)) == {"loss"}
-    skipping = replace(reading_of(range(10), WRITER_LOST), error_id="ms_1:11")
-    assert found(run_of(skipping, faults=killed)) == {"loss"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "error_id"),
+    [(SHUT_DOWN, "ms_1:11"), (SHUT_DOWN, "ms_1:end"), (WRITER_LOST, "ms_1:10")],
+)
+def test_an_error_has_the_next_seq_unless_its_writer_was_lost(ending, error_id):
+    reading = replace(reading_of(range(10), ending), error_id=error_id)
+    faults = [fault(Kind.KILL, "a"), fault(Kind.TERM, "a")]
+    assert found(run_of(reading, faults=faults)) == {"loss"}
+
+
+def test_a_dropped_reader_must_not_hear_of_it():
+    told = reading_of(range(10), "The server dropped this connection.", in_log=False)
+    assert found(run_of(told, faults=[fault(kind) for kind in Kind])) == {"unexplained ending"}
 
 
 def test_readers_must_agree():
@@ -211,6 +258,29 @@ def test_readers_must_agree():
 @pytest.mark.parametrize("requests", [0, 2])
 def test_the_upstream_is_asked_once(requests):
     assert found(run_of(reading_of(range(20)), requests=requests)) == {"requests"}
+
+
+def test_a_fault_excuses_no_call_but_never_a_second():
+    reading = reading_of([], NO_ANSWER, in_log=False)
+    faults = [fault(kind, at=99.5) for kind in Kind]
+    assert found(run_of(reading, faults=faults, requests=0)) == set()
+    assert found(run_of(reading, requests=0)) == {"unexplained ending"}
+    assert found(run_of(reading, faults=faults, requests=2)) == {"requests"}
+
+
+def test_only_a_client_that_is_new_to_the_server_may_give_up_early():
+    reading = replace(reading_of([], NO_ANSWER, in_log=False), ended_at=102.5)
+    assert found(run_of(reading, is_first=True)) == set()
+    assert found(run_of(reading)) == {"unexplained ending"}
+    assert found(run_of(replace(reading, ended_at=101), is_first=True)) == {"unexplained ending"}
+
+
+@pytest.mark.parametrize("ending", [NO_ANSWER, NOT_RESUMABLE])
+def test_a_request_goes_without_a_key_only_while_the_store_is_away(ending):
+    reading = reading_of([], ending, in_log=False)
+    assert found(run_of(reading, has_key=False, faults=[fault(Kind.FREEZE, at=99.5)])) == set()
+    killed = [fault(Kind.KILL, "a", at=99.5)]
+    assert found(run_of(reading, has_key=False, faults=killed)) == {"dropped key"}
 
 
 def test_a_cancellation_must_stop_the_upstream():
