@@ -1,4 +1,7 @@
-"""What users install does the main job outside the checkout."""
+"""What users install does the main job outside the checkout.
+
+Nothing is compiled here. `make test BUILD=compiled` runs every test on a compiled install.
+"""
 
 import os
 import subprocess
@@ -6,9 +9,11 @@ import sys
 import venv
 import zipfile
 from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import pytest
 
+import midstream
 from midstream.llm import read
 from tests.sse.builds import COMPILED_MODULES
 from tests.support.environment import ROOT, program, unavailable
@@ -37,10 +42,10 @@ asyncio.run(main())
 
 
 def environment(**variables):
-    """Without a path to the checkout's own copy, and with the quickest compile."""
+    """Without a path to the checkout's own copy."""
     ours = ("PYTHONPATH", "MIDSTREAM_COMPILE")
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
-    return inherited | {"MYPYC_OPT_LEVEL": "0"} | variables
+    return inherited | variables
 
 
 def run(*command, cwd=None, check=True, **variables):
@@ -55,13 +60,14 @@ def install(requirement, directory, **variables):
     venv.create(directory / "env")
     python = directory / "env" / "bin" / "python"
     pip = [sys.executable, "-m", "pip", "--python", python]
-    run(*pip, "install", "--quiet", requirement, **variables)
+    run(*pip, "install", "--quiet", "--no-compile", requirement, **variables)
     (directory / "answer.sse").write_bytes(b"".join(chat_frames(WORDS)))
     return python.parent
 
 
 def build_wheel(directory, *options, **variables):
-    run(sys.executable, "-m", "build", *options, "--outdir", directory, ROOT, **variables)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"]
+    run(*build, *options, "--outdir", directory, ROOT, **variables)
     (wheel,) = directory.glob("*.whl")
     return wheel
 
@@ -71,29 +77,46 @@ def files_in(wheel):
         return {name for name in archive.namelist() if ".dist-info/" not in name}
 
 
-def source_files():
-    paths = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
-    return {path.relative_to(ROOT / "src").as_posix() for path in paths}
+def files_under(directory):
+    paths = (path for path in directory.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(directory).as_posix() for path in paths}
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_working_compiler_the_wheel_is_plain_python(compiler, tmp_path):
-    wheel = build_wheel(tmp_path, "--wheel", CC=compiler)
+def assert_is_plain(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
-    assert files_in(wheel) == source_files()
+    assert files_in(wheel) == files_under(ROOT / "src")
 
 
-@pytest.mark.timeout(300)
-def test_the_wheel_from_the_sdist_is_compiled(tmp_path):
+def test_without_a_compiler_the_wheel_is_plain_python(tmp_path):
+    assert_is_plain(build_wheel(tmp_path, "--wheel", CC="no-such-compiler"))
+
+
+def test_if_compiling_fails_the_wheel_is_plain_python(tmp_path):
     program("cc")
-    wheel = build_wheel(tmp_path)
+    tried = tmp_path / "tried"
+    (tmp_path / "mypyc.py").write_text(f"open({str(tried)!r}, 'w').close(); raise SystemExit(1)")
+    assert_is_plain(build_wheel(tmp_path, "--wheel", PYTHONPATH=str(tmp_path)))
+    assert tried.exists()
+
+
+@pytest.mark.skipif(os.environ.get("EXPECTED_BUILD") != "compiled", reason="needs BUILD=compiled")
+def test_a_compiled_install_holds_the_source_and_its_libraries():
+    target = Path(midstream.__file__).parents[1]
     libraries = {
         module.replace(".", "/") + EXTENSION_SUFFIXES[0]
         for module in ["midstream__mypyc", *COMPILED_MODULES]
     }
-    assert not wheel.name.endswith("-any.whl")
-    assert files_in(wheel) == source_files() | libraries
-    assert not libraries & source_files()
+    installed = {name for name in files_under(target) if name.startswith("midstream")}
+    installed = {name for name in installed if ".dist-info/" not in name}
+    assert installed == files_under(ROOT / "src") | libraries
+    assert not libraries & files_under(ROOT / "src")
+    (metadata,) = target.glob("midstream-*.dist-info/WHEEL")
+    assert "-any" not in metadata.read_text()
+
+
+def test_the_wheel_from_the_sdist_works_without_extras(tmp_path):
+    wheel = build_wheel(tmp_path, MIDSTREAM_COMPILE="0")
+    assert_is_plain(wheel)
 
     bin = install(wheel, tmp_path)
     site_packages = next(tmp_path.glob("env/lib/*/site-packages"))
