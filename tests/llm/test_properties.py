@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -74,6 +75,8 @@ LINES = [
     *(b"data: [DONE]", b"data:", b"data: ", b"data: {", b'data: "choices": []}', b"data: x"),
     *(
         b"id: 1",
+        b"id:1",
+        b"event:a",
         b"id: data: {}",
         b"if",
         b"event: a",
@@ -95,8 +98,8 @@ CHUNKS = st.builds(
 def test_plain_frames_read_as_the_general_parser_reads_them(chunks):
     chunks = [frame(chat(role="assistant")), *chunks]
     fast = read_chunks(chunks)
-    with patch.object(llm.Reader, "_read_plain", return_value=False):
-        general = read_chunks([b"".join(chunks)])
+    # A retry line means nothing to the reader, but a frame that has one is not plain.
+    general = read_chunks([re.sub(rb"(?<![^\r\n])data:", b"retry: 1\ndata:", b"".join(chunks))])
     assert fast.comparable() == general.comparable()
 
 

@@ -3,22 +3,22 @@
 import re
 from typing import Final
 
-from midstream.a2a._reader import Reader
+from midstream.a2a._parser import TaskParser
 from midstream.a2a.types import TaskEvent
-from midstream.sse.payload_reader import EndingCheck
+from midstream.sse.payload_parser import EndingCheck
 from midstream.sse.payloads import is_json
 
 # Most events begin so, with or without a JSON-RPC envelope.
 _ARTIFACT_UPDATE: Final = re.compile(rb'\{[^{]*(?:\{[^{]*)?"artifact(?:Update)?": ?\{')
 
 
-class _ForgetfulReader(Reader):
+class _ForgetfulParser(TaskParser):
     """Keeps no task. Of an artifact update it only checks that it is JSON, not its members."""
 
     def _read(self, payload: bytes, events: list[TaskEvent]) -> None:
         if _ARTIFACT_UPDATE.match(payload) and payload.find(b'"final"') < 0 and is_json(payload):
             self._began = True
-            self._end.see("artifactUpdate", {})
+            self.end.see("artifactUpdate", {})
         else:
             super()._read(payload, events)
 
@@ -30,11 +30,11 @@ class TaskCheck(EndingCheck[TaskEvent]):
     """Follows the frames of an A2A stream, and keeps none of its text. `model` is always empty."""
 
     def __init__(self) -> None:
-        self._reader = _ForgetfulReader()
-        super().__init__(self._reader)
+        self._parser = _ForgetfulParser()
+        super().__init__(self._parser)
         self.model = ""
 
     @property
     def over(self) -> bool:
         """Whether the turn has ended."""
-        return self._reader._end.reached
+        return self._parser.end.reached

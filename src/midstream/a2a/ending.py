@@ -2,6 +2,7 @@
 
 from midstream.a2a.types import AgentError, ends_turn, is_from_user, is_terminal
 from midstream.a2a.versions import Json
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import json_or_none
 
 
@@ -23,6 +24,7 @@ def state_of(event: Json) -> str:
     return str(status.get("state")) if isinstance(status, dict) else ""
 
 
+@mypyc_attr(serializable=True)
 class EndWatch:
     """`reached` says whether the events so far would make a whole stream."""
 

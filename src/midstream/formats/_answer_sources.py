@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
 from midstream import a2a, llm
+from midstream.sse.payload_parser import PayloadParser
 from midstream.sse.payload_reader import PayloadReader
 from midstream.sse.payloads import json_or_none
 
@@ -69,7 +70,7 @@ class AnswerSource(Protocol[EventT]):
     """The reader of one kind of stream, and what its events mean for a display."""
 
     @property
-    def reader(self) -> PayloadReader[EventT]: ...
+    def reader(self) -> PayloadReader[EventT] | PayloadParser[EventT]: ...
 
     @property
     def marked(self) -> bool:

@@ -10,7 +10,7 @@ from midstream import llm
 from midstream.formats._answer_sources import Edit, Facts, Role, as_object, as_text
 from midstream.formats._checks import check_for
 from midstream.formats._kinds import format_of
-from midstream.sse.payload_reader import PayloadReader
+from midstream.sse.payload_parser import PayloadParser
 from midstream.sse.payloads import DONE, error_message, has_error, is_json, load_json, mend_text
 
 _TEXTS: Final = {
@@ -63,7 +63,7 @@ class _RunCall:
     ended: bool = False
 
 
-class RunSource(PayloadReader[Edit]):
+class RunSource(PayloadParser[Edit]):
     """Reads a run into edits. Whether it is whole is for the format's own check to say."""
 
     def __init__(self, kind: str) -> None:

@@ -11,6 +11,7 @@ import re
 from typing import Any, Final
 
 from midstream.llm._values import Json, as_object
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import (
     DECODING_ERRORS,
     find_json_fault,
@@ -28,6 +29,7 @@ _NESTING_MARK: Final = re.compile(r'\\.?|["{}]', re.DOTALL)
 _STRING_OR_MARK: Final = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{},]', re.DOTALL)
 
 
+@mypyc_attr(serializable=True)
 class Fragments:
     """A string that grows. Comparing it with another takes the time of that other one."""
 

@@ -28,6 +28,7 @@ from midstream.llm.events import (
     FunctionCallArgumentsDone,
     FunctionCallStarted,
 )
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import is_json, quote
 
 MAX_CALLS: Final = 100_000
@@ -42,6 +43,10 @@ class CallState(Enum):
     REPEAT = auto()
 
 
+_TAKE_NO_DELTAS: Final = (CallState.DONE, CallState.HELD, CallState.REPEAT)
+
+
+@mypyc_attr(serializable=True)
 class DraftCall:
     """A tool call under construction."""
 
@@ -91,6 +96,7 @@ class DraftCall:
         return ToolCall(self.id, self.name.text(), self.arguments.text(), done, self.namespace)
 
 
+@mypyc_attr(serializable=True)
 class Calls:
     """The calls of the choice with this index. `growth` rises with all that is added to them."""
 
@@ -134,6 +140,8 @@ class Calls:
 
     def meant(self, call: DraftCall, fragment: str) -> DraftCall:
         """The call for a bare fragment with the index of `call`, which some servers never raise."""
+        if call is self.latest and call.original is None:
+            return call
         call = call.standing()
         latest = self.latest.standing() if self.latest else call
         if latest is call or not fragment.strip() or call.arguments.wants_more():
@@ -157,15 +165,15 @@ class Calls:
             fragment, call.half = split_half(call.half + fragment)
         if not fragment:
             return
-        if call.state is CallState.DONE:
-            self._check_late(call, fragment)
-        elif call.state is CallState.HELD or call.state is CallState.REPEAT:
-            self._extend_held(call, fragment, events)
-        else:
+        if call.state not in _TAKE_NO_DELTAS:
             self.growth += 1
             call.arguments.add(fragment)
             self.announce(call, events)
             events.append(FunctionCallArgumentsDelta(fragment, call.position, self._choice))
+        elif call.state is CallState.DONE:
+            self._check_late(call, fragment)
+        else:
+            self._extend_held(call, fragment, events)
 
     def restate(self, call: DraftCall, text: str, events: Events) -> None:
         """Take the arguments as the provider states them in full."""

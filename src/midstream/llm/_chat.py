@@ -93,21 +93,13 @@ class Chat(Dialect):
             self.read_any(payload, events)
             return
         entry = chunk.choices[0]
-        delta, reader = entry.delta, self._readers.get(entry.index)
+        reader = self._readers.get(entry.index)
         # Citations are repeated in every chunk, and only worth passing on when they change.
         if chunk.citations and chunk.citations != self._citations:
             self._citations, reader = chunk.citations.copy(), None
-        if reader is None or not (
-            delta.content
-            or delta.tool_calls
-            or delta.reasoning_content
-            or delta.reasoning
-            or delta.reasoning_details
-        ):
+        if reader is None or not reader.read_plain(entry.delta, events):
             self.read_any(payload, events)
-            return
-        reader.read_plain(delta, events)
-        if chunk.usage:
+        elif chunk.usage:
             self.add_usage(chunk.usage)
 
     def read_done(self, events: Events) -> None:
@@ -181,10 +173,8 @@ class Chat(Dialect):
     def given_reason(self, choice: Choice) -> StopReason:
         reason = super().given_reason(choice)
         # OpenRouter says `tool_calls` of a call that the token limit cut off.
-        if (
-            reason is StopReason.TOOL_USE
-            and self._readers[choice.index].native_stop in _NATIVE_LIMITS
-        ):
+        reader = self._readers.get(choice.index)
+        if reader and reader.native_stop in _NATIVE_LIMITS and reason is StopReason.TOOL_USE:
             return StopReason.LENGTH
         return reason
 

@@ -7,8 +7,10 @@ whose JSON is unfinished goes on, and one whose JSON is closed does not.
 
 from midstream.llm._calls import Calls, DraftCall
 from midstream.llm.events import Events
+from midstream.sse.compiling import mypyc_attr
 
 
+@mypyc_attr(serializable=True)
 class CallSorter:
     """Sorts the fragments of one choice's calls."""
 

@@ -19,6 +19,7 @@ from midstream.llm._values import (
     holds_more,
 )
 from midstream.llm.events import Events
+from midstream.sse.compiling import mypyc_attr
 
 _DELTA_MEMBERS: Final = frozenset(ChatDelta.__struct_fields__)
 _CALL_MEMBERS: Final = ("index", "id", "type", "function", "custom")
@@ -32,6 +33,7 @@ _REASONING_MEMBERS: Final = ("reasoning_content", "reasoning")
 _TEXT_PARTS: Final = (None, "text", "output_text")
 
 
+@mypyc_attr(serializable=True)
 class ChoiceReader:
     """Adds deltas to `choice`, and keeps their other members for the next turn."""
 
@@ -51,23 +53,29 @@ class ChoiceReader:
         self._custom: dict[int | None, tuple[int, str, Piece]] = {}
         self._has_legacy_call = False
 
-    def read_plain(self, delta: ChatDelta, events: Events) -> None:
-        if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
-            texts = delta.reasoning_content or "", delta.reasoning or ""
-            self._read_reasoning(texts, delta.reasoning_details, events)
-        if delta.content:
-            self.choice.text.add(delta.content, events)
-        if delta.tool_calls:
-            for call in delta.tool_calls:
-                name, arguments = call.function.name or "", call.function.arguments or ""
+    def read_plain(self, delta: ChatDelta, events: Events) -> bool:
+        """Return whether the delta holds anything."""
+        content, calls, details = delta.content, delta.tool_calls, delta.reasoning_details
+        first, second = delta.reasoning_content, delta.reasoning
+        if first or second or details:
+            self._read_reasoning(first or "", second or "", details, events)
+        elif not (content or calls):
+            return False
+        if content:
+            self.choice.text.add(content, events)
+        if calls:
+            for call in calls:
+                function = call.function
+                name, arguments = function.name or "", function.arguments or ""
                 self._sorter.read(call.index, call.id or "", name, arguments, events)
+        return True
 
     def read(self, delta: Json, answer: Dialect, events: Events) -> bool:
         """Read any delta. Return whether it holds anything that no event gives."""
         text_of = answer.text_of
         first = _join_parts(delta.get("reasoning_content"), text_of)
         second = _join_parts(delta.get("reasoning"), text_of)
-        self._read_reasoning((first, second), delta.get("reasoning_details"), events)
+        self._read_reasoning(first, second, delta.get("reasoning_details"), events)
         unmodelled = False
         for part in _as_parts(delta.get("content")):
             unmodelled |= self._read_part(part, text_of, events)
@@ -83,14 +91,14 @@ class ChoiceReader:
         self._keep_members(delta)
         return True
 
-    def _read_reasoning(self, texts: tuple[str, str], details: Any, events: Events) -> None:
+    def _read_reasoning(self, first: str, second: str, details: Any, events: Events) -> None:
         """The members for reasoning repeat one another, so only the first with text counts."""
-        if texts[0]:
+        if first:
             self._reasoning_names["reasoning_content"] = None
-        if texts[1]:
+        if second:
             self._reasoning_names["reasoning"] = None
         text_of_details = self._keep_entries("reasoning_details", details) if details else ""
-        self.choice.reasoning.add(texts[0] or texts[1] or text_of_details, events)
+        self.choice.reasoning.add(first or second or text_of_details, events)
 
     def _read_part(self, part: Json, text_of: Callable[[Any], str], events: Events) -> bool:
         kind = part.get("type")

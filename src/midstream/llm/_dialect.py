@@ -35,6 +35,7 @@ from midstream.llm.events import (
     ResponseError,
     ResponseIncomplete,
 )
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import DONE, error_message, has_error, is_error, load_json
 
 # Providers allow 128, and each one costs far more memory than the bytes that name it.
@@ -61,6 +62,7 @@ def reports_error(value: Any) -> bool:
     return kind.endswith("error") or has_error(value)
 
 
+@mypyc_attr(serializable=True)
 class Dialect:
     """The state of one answer. By itself it reads a stream whose dialect is not yet known."""
 
@@ -117,7 +119,7 @@ class Dialect:
         return True
 
     def given_reason(self, choice: Choice) -> StopReason:
-        return self.stop_reasons.get((choice.stop or "").lower(), StopReason.OTHER)
+        return self.stop_reasons.get((choice.stop or "").lower()) or StopReason.OTHER
 
     # Reading.
 
@@ -156,8 +158,8 @@ class Dialect:
         if type(value) is not int and type(value) is not float:
             return as_text(value)
         if self._numbers is None:
-            written = _NUMBER_AS_TEXT.findall(self.payload)
-            self._numbers = {float(number): number.decode() for number in reversed(written)}
+            written: list[bytes] = _NUMBER_AS_TEXT.findall(self.payload)
+            self._numbers = {float(number): number.decode() for number in written[::-1]}
         if value not in self._numbers and type(value) is float and not math.isfinite(value):
             return as_text(value)
         return self._numbers.get(value) or str(value)

@@ -10,8 +10,10 @@ from midstream.llm._calls import Calls, DraftCall
 from midstream.llm._message import CarryOver
 from midstream.llm._values import Json, mend_object, split_half
 from midstream.llm.events import Events, OutputTextDelta, ReasoningDelta, RefusalDelta
+from midstream.sse.compiling import mypyc_attr
 
 
+@mypyc_attr(serializable=True)
 class GrowingText:
     """Text that grows by deltas, in linear time and without keeping each delta."""
 
@@ -45,6 +47,7 @@ class GrowingText:
         return self.buffer.getvalue()
 
 
+@mypyc_attr(serializable=True)
 class Piece:
     """A block, item or part in the provider's own form, whose members may grow by deltas."""
 
@@ -96,6 +99,7 @@ class Piece:
         return value
 
 
+@mypyc_attr(serializable=True)
 class Choice:
     """One of the answers that a request asked for; usually the only one."""
 

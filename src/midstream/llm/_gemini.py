@@ -11,7 +11,7 @@ from midstream.llm._dialect import Dialect
 from midstream.llm._draft import Choice, Piece
 from midstream.llm._gemini_arguments import StreamedArguments
 from midstream.llm._message import Message, StopReason
-from midstream.llm._shapes import decode_gemini_chunk
+from midstream.llm._shapes import GeminiChunk, decode_counted_gemini_chunk, decode_gemini_chunk
 from midstream.llm._values import (
     Json,
     as_arguments,
@@ -81,14 +81,18 @@ class Gemini(Dialect):
         return bool(self.choices)
 
     def read(self, payload: bytes, events: Events) -> None:
+        chunk: GeminiChunk
         try:
-            chunk = decode_gemini_chunk(payload)
+            if self.keep:
+                chunk = counted = decode_counted_gemini_chunk(payload)
+                self.add_usage(counted.usage_metadata)
+            else:
+                chunk = decode_gemini_chunk(payload)
         except msgspec.DecodeError:
             self.read_any(payload, events)
             return
         if chunk.model_version != self.model or not self.id:
             self.identify(chunk.response_id, chunk.model_version, events)
-        self.add_usage(chunk.usage_metadata)
         candidate = chunk.candidates[0]
         part = candidate.content.parts[0]
         choice = self.choices.get(candidate.index) or self.choice(candidate.index)

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from midstream.errors import InvalidPayload
 from midstream.llm._values import Json, as_text, to_json
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import load_json, mend_text, quote, to_payload
 
 _STEP: Final = re.compile(
@@ -20,6 +21,7 @@ _MAX_DEPTH: Final = 100
 _MAX_GAP: Final = 100
 
 
+@mypyc_attr(serializable=True)
 class StreamedArguments:
     """The arguments so far."""
 

@@ -22,6 +22,7 @@ from midstream.llm._values import (
     holds_more,
 )
 from midstream.llm.events import Events, ResponseFailed
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import find_message
 
 _CREATED: Final = ("interaction.created", "interaction.start")
@@ -36,6 +37,7 @@ _STEPS_WITH_TEXT: Final = (_OUTPUT, _THOUGHT, *_INPUTS)
 _TEXT_MEMBERS: Final = frozenset({"type", "text"})
 
 
+@mypyc_attr(serializable=True)
 class Step:
     """A step of the turn, and the text in it that deltas are adding to."""
 

@@ -6,6 +6,7 @@ from midstream.llm._calls import CallState, DraftCall
 from midstream.llm._draft import Choice, GrowingText, Piece
 from midstream.llm._values import Json, as_arguments, as_label, as_objects, as_text
 from midstream.llm.events import Events
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import mend_text
 
 _FUNCTION_CALL: Final = "function_call"
@@ -17,6 +18,7 @@ _CALLERS_TOOLS: Final = (
 )
 
 
+@mypyc_attr(serializable=True)
 class Output:
     """Follows the items of a response into `choice`."""
 
@@ -180,6 +182,7 @@ class Output:
         self._choice.awaits_tool = bool(self._awaited or self._awaited_custom)
 
 
+@mypyc_attr(serializable=True)
 class UnstreamedText:
     """Takes text from the events that close a part or an item, if no delta brought it before."""
 

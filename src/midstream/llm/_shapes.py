@@ -130,12 +130,17 @@ class GeminiCandidate(Struct, gc=False, forbid_unknown_fields=True):
 
 class GeminiChunk(Struct, gc=False, rename="camel"):
     candidates: tuple[GeminiCandidate]
-    usage_metadata: dict[str, Any] | None = None
     response_id: str | None = None
     model_version: str | None = None
     prompt_feedback: None = None
     error: None = None
     choices: None = None
+
+
+class CountedGeminiChunk(GeminiChunk, rename="camel"):
+    """The counts come in every chunk, and take as long to decode as all the rest."""
+
+    usage_metadata: dict[str, Any] | None = None
 
 
 decode_chat_chunk = Decoder(ChatChunk).decode
@@ -144,3 +149,4 @@ decode_response_landmark = Decoder(ResponseLandmark).decode
 decode_block_delta = Decoder(BlockDelta).decode
 decode_step_delta = Decoder(StepDelta).decode
 decode_gemini_chunk = Decoder(GeminiChunk).decode
+decode_counted_gemini_chunk = Decoder(CountedGeminiChunk).decode

@@ -1,11 +1,18 @@
 """Iterate the events of a stream of bytes."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+)
 
 from midstream.errors import MidstreamError
 from midstream.llm._message import Message
 from midstream.llm._reader import DialectName, Reader
-from midstream.llm.events import ResponsesEvent
+from midstream.llm.events import Events, ResponsesEvent
 from midstream.sse.framing import MAX_EVENT_BYTES, Chunk
 
 
@@ -84,8 +91,13 @@ def aread(
     return AsyncEventStream(chunks, Reader(dialect, max_event_bytes=max_event_bytes))
 
 
+def _push_of(reader: Reader) -> Callable[[Chunk], Events]:
+    """Saves a call for each chunk, unless a subclass may want to see it."""
+    return reader._parser.push if type(reader) is Reader else reader.push
+
+
 def _iterate(chunks: Iterable[Chunk], reader: Reader) -> Iterator[ResponsesEvent]:
-    push = reader.push
+    push = _push_of(reader)
     try:
         for chunk in chunks:
             for event in push(chunk):  # noqa: UP028 (faster than `yield from` on short lists)
@@ -93,7 +105,7 @@ def _iterate(chunks: Iterable[Chunk], reader: Reader) -> Iterator[ResponsesEvent
         yield from reader.finish()
     except MidstreamError as error:
         # The events of an error from `chunks` would be of another kind.
-        if error is reader._raised:
+        if error is reader._parser.raised:
             yield from error.events
         raise
 
@@ -101,7 +113,7 @@ def _iterate(chunks: Iterable[Chunk], reader: Reader) -> Iterator[ResponsesEvent
 async def _aiterate(
     chunks: AsyncIterable[Chunk], reader: Reader
 ) -> AsyncGenerator[ResponsesEvent, None]:
-    push = reader.push
+    push = _push_of(reader)
     try:
         async for chunk in chunks:
             for event in push(chunk):
@@ -109,7 +121,7 @@ async def _aiterate(
         for event in reader.finish():
             yield event
     except MidstreamError as error:
-        if error is reader._raised:
+        if error is reader._parser.raised:
             for event in error.events:
                 yield event
         raise

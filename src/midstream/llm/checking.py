@@ -2,11 +2,10 @@
 
 from typing import cast
 
-from midstream.llm._dialect import Dialect
-from midstream.llm._reader import DIALECTS, DialectName, Reader
+from midstream.llm._parser import DIALECTS, AnswerParser, DialectName
 from midstream.llm._values import as_object
 from midstream.llm.events import ResponsesEvent
-from midstream.sse.payload_reader import EndingCheck
+from midstream.sse.payload_parser import EndingCheck
 from midstream.sse.payloads import json_or_none
 
 
@@ -23,20 +22,19 @@ class AnswerCheck(EndingCheck[ResponsesEvent]):
     """Follows the frames of an answer in `dialect`, and keeps none of its text."""
 
     def __init__(self, dialect: str) -> None:
-        self._reader = reader = Reader(cast(DialectName, dialect))
-        reader._answer = Dialect(keep=False)
-        super().__init__(reader)
+        self._parser = AnswerParser(cast(DialectName, dialect), keep=False)
+        super().__init__(self._parser)
 
     @property
     def model(self) -> str:
         """The model that answers; empty until the stream names it."""
-        return self._reader._answer.model or ""
+        return self._parser.answer.model or ""
 
     @property
     def over(self) -> bool:
         """Whether the last frame was an end mark at which SDKs stop, whole answer or not."""
-        return self._reader._answer.saw_end_mark
+        return self._parser.answer.saw_end_mark
 
     def see(self, frame: bytes) -> None:
-        self._reader._answer.saw_end_mark = False
-        EndingCheck.see(self, frame)
+        self._parser.answer.saw_end_mark = False
+        super().see(frame)

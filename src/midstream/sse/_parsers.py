@@ -5,7 +5,7 @@ from typing import Any, Final
 from midstream.errors import InvalidUtf8
 from midstream.sse._records import Event
 from midstream.sse.fields import LONG_TEXT, parse_number, read_lines, split_field
-from midstream.sse.framing import LF, MAX_EVENT_BYTES, BaseFramer, T, split_run
+from midstream.sse.framing import LF, BaseFramer, T, split_run
 
 # Compiled code looks an imported class up at each use, but not a constant.
 _new_event: Final = Event
@@ -14,8 +14,7 @@ _new_event: Final = Event
 class TextParser(BaseFramer[T]):
     """A framer whose results are text, so that it must repair or refuse what is not UTF-8."""
 
-    # Copying or unpickling a compiled object calls this without arguments.
-    def __init__(self, repair: bool = False, max_event_bytes: Any = MAX_EVENT_BYTES) -> None:
+    def __init__(self, repair: bool, max_event_bytes: Any) -> None:
         super().__init__(max_event_bytes)
         self._repair = repair
 

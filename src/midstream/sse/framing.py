@@ -13,6 +13,7 @@ import sys
 from typing import Any, Final, Generic, NoReturn, TypeAlias, TypeVar
 
 from midstream.errors import EventTooLarge, MidstreamError
+from midstream.sse.compiling import mypyc_attr
 
 Chunk: TypeAlias = bytes | bytearray | memoryview
 T = TypeVar("T")
@@ -47,11 +48,12 @@ def normalise_newlines(text: bytes) -> bytes:
 
 def split_run(run: bytes) -> list[bytes]:
     frames = run.strip(b"\n")
-    if LF in frames and b"\n\n" in frames:
+    if LF in frames and frames.find(b"\n\n") >= 0:
         return _split_at_blank_lines(frames)
     return [frames] if frames else []
 
 
+@mypyc_attr(serializable=True)
 class BaseFramer(Generic[T]):
     """Gathers chunks into runs, and has a subclass convert each run to results."""
 
@@ -59,7 +61,7 @@ class BaseFramer(Generic[T]):
     def __init__(self, max_event_bytes: Any = MAX_EVENT_BYTES) -> None:
         if max_event_bytes < 1:
             raise ValueError(f"max_event_bytes must be at least 1, not {max_event_bytes}")
-        self._limit = int(min(max_event_bytes, sys.maxsize))
+        self.limit = int(min(max_event_bytes, sys.maxsize))
         # In pieces, none of them empty, so that a huge frame is copied only once.
         self._tail: list[bytes] = []
         self._tail_size = 0
@@ -91,7 +93,7 @@ class BaseFramer(Generic[T]):
         # Live streams arrive a frame at a time, and then there is nothing to cut or join.
         held = self._tail_size
         run = text if held == 0 and text.endswith(b"\n\n") else self._gather(text)
-        if held + len(text) > self._limit:
+        if held + len(text) > self.limit:
             self._enforce_limit(run)
         return self._convert(run) if len(run) > 0 else []
 
@@ -147,8 +149,8 @@ class BaseFramer(Generic[T]):
         unfinished = self._tail_size if self._is_within_line() else self._tail_size - 1
         sizes = [*map(len, frames), unfinished]
         for index, size in enumerate(sizes):
-            if size > self._limit:
-                error = EventTooLarge(f"an event is larger than the limit of {self._limit} bytes")
+            if size > self.limit:
+                error = EventTooLarge(f"an event is larger than the limit of {self.limit} bytes")
                 self._fail(error, b"\n\n".join(frames[:index]))
 
     def _fail(self, error: MidstreamError, sound_frames: bytes) -> NoReturn:
