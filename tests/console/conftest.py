@@ -1,11 +1,11 @@
-import httpx2
+import asyncio
+
 import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
 from midstream.hub import Hub
-from midstream.server._admin import admin_app
-from midstream.server._metrics import Metrics
+from tests.console.streams import asking
 from tests.support.browser import chromium
 from tests.support.serve import Serve
 from tests.support.servers import free_port
@@ -22,11 +22,7 @@ async def hub(request):
 
 @pytest.fixture
 async def client(hub):
-    """Asks the routes over `hub` directly, with the token."""
-    transport = httpx2.ASGITransport(admin_app(hub, Metrics(shared=False), "secret"))
-    headers = {"Authorization": "Bearer secret"}
-    address = "http://127.0.0.1/_midstream/"
-    async with httpx2.AsyncClient(transport=transport, base_url=address, headers=headers) as opened:
+    async with asking(hub) as opened:
         yield opened
 
 
@@ -41,8 +37,7 @@ def server():
 async def served_hub(server):
     """A hub on the server's store, which starts empty."""
     async with Hub(server.store) as opened:
-        for status in await opened.streams():
-            await opened.delete(status.stream_id)
+        await asyncio.gather(*(opened.delete(old.stream_id) for old in await opened.streams(5000)))
         yield opened
 
 
@@ -55,12 +50,13 @@ async def browser():
 @pytest_asyncio.fixture(loop_scope="module")
 async def page(browser, served_hub):
     """A fresh tab. A script's error, a breach of the policy or a second origin fails the test."""
-    page = await browser.new_page(viewport={"width": 1200, "height": 740})
+    context = await browser.new_context(viewport={"width": 1200, "height": 740})
+    page = await context.new_page()
     faults, origins = [], set()
-    page.on("pageerror", lambda error: faults.append(error.stack))
+    context.on("weberror", lambda raised: faults.append(raised.error.stack))
     page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
     page.on("request", lambda request: origins.add(request.url.split("/")[2]))
     yield page
-    await page.close()
+    await context.close()
     assert faults == []
     assert len(origins) == 1

@@ -1,7 +1,13 @@
 """Streams for the console to show, and its routes as the page uses them."""
 
 import json
+from contextlib import suppress
 
+import httpx2
+
+from midstream.errors import StreamEnded
+from midstream.server._admin import admin_app
+from midstream.server._metrics import Metrics
 from midstream.sse import decode
 
 
@@ -18,6 +24,36 @@ def call(name, arguments, index=0):
 
 
 STOP = chat(finish="stop")
+
+
+def status(state, text=None):
+    message = text and {"messageId": text, "role": "ROLE_AGENT", "parts": [{"text": text}]}
+    fields = {"state": f"TASK_STATE_{state}", "message": message}
+    return {"statusUpdate": {"taskId": "t1", "status": fields}}
+
+
+def artifact(name, part, append=False):
+    fields = {"artifactId": name, "name": name, "parts": [part]}
+    return {"artifactUpdate": {"taskId": "t1", "artifact": fields, "append": append}}
+
+
+async def write(hub, values, stream_id=None, *, singly=False, kind=None):
+    """Write a stream, which the hub fails if its events do not make a whole answer."""
+    with suppress(StreamEnded):
+        async with hub.writer(stream_id, kind=kind) as writer:
+            for value in values:
+                await writer.send(value)
+                if singly:
+                    await writer.flush()
+    return writer.stream_id
+
+
+def asking(hub):
+    """A client that asks the routes over `hub` directly, with the token."""
+    transport = httpx2.ASGITransport(admin_app(hub, Metrics(shared=False), "secret"))
+    headers = {"Authorization": "Bearer secret"}
+    address = "http://127.0.0.1/_midstream/"
+    return httpx2.AsyncClient(transport=transport, base_url=address, headers=headers)
 
 
 async def updates(client, stream_id, after=None):

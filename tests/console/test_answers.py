@@ -1,26 +1,18 @@
 """What the server makes of a stream for the page's Answer tab."""
 
 import json
+import tracemalloc
 from contextlib import suppress
 
 import pytest
 
 from midstream import a2a, llm
-from midstream.errors import MidstreamError, StreamEnded
+from midstream.errors import MidstreamError
+from midstream.hub.interface import COMPLETED, session_of
 from midstream.sse import decode, encode
-from tests.console.streams import STOP, call, chat, shown, updates
+from midstream.stores.limits import MIB
+from tests.console.streams import STOP, artifact, call, chat, shown, status, updates, write
 from tests.support.environment import shared, shared_names
-
-
-async def write(hub, values, *, singly=False):
-    """Write a stream, which the hub fails if its events do not make a whole answer."""
-    with suppress(StreamEnded):
-        async with hub.writer() as writer:
-            for value in values:
-                await writer.send(value)
-                if singly:
-                    await writer.flush()
-    return writer.stream_id
 
 
 @pytest.fixture
@@ -29,17 +21,6 @@ def fold(client, hub):
         return await updates(client, await write(hub, payloads, singly=True))
 
     return updates_of
-
-
-def status(state, text=None):
-    message = text and {"messageId": text, "role": "ROLE_AGENT", "parts": [{"text": text}]}
-    fields = {"state": f"TASK_STATE_{state}", "message": message}
-    return {"statusUpdate": {"taskId": "t1", "status": fields}}
-
-
-def artifact(name, part, append=False):
-    fields = {"artifactId": name, "name": name, "parts": [part]}
-    return {"artifactUpdate": {"taskId": "t1", "artifact": fields, "append": append}}
 
 
 async def test_a_models_answer_has_its_parts_usage_and_first_token(fold):
@@ -104,14 +85,14 @@ async def test_an_agents_task_has_its_progress_artifacts_and_message(fold):
 async def test_an_answer_that_is_not_whole_says_why(fold, rest, problem):
     received = await fold([chat("So far"), *rest])
     assert shown(received) == [("", "So far")]
-    assert received[-1]["problem"].startswith(problem)
+    assert received[-1]["ending"]["words"].startswith(problem)
 
 
 @pytest.mark.parametrize("payloads", [[], ["tick", "tock"], [{"done": 0.5}], [[1], "x" * 10**5]])
 async def test_a_stream_of_another_kind_is_no_answer_and_no_problem(fold, payloads):
     received = await fold(payloads)
     assert shown(received) == []
-    assert (received[-1]["recognised"], received[-1]["problem"]) == (False, None)
+    assert (received[-1]["recognised"], received[-1]["ending"]["state"]) == (False, "completed")
 
 
 async def test_an_update_stays_small_however_large_its_events(fold):
@@ -151,4 +132,39 @@ async def test_recorded_tasks_are_shown_as_the_reader_has_them(client, hub):
         text = "".join(text for _, text in shown(received))
         assert all(part.text in text for a in task.artifacts for part in a.parts if part.text), name
         assert task.message is None or task.message.text in text, name
-        assert task.error is None or task.error in received[-1]["problem"], name
+        assert task.error is None or task.error in received[-1]["ending"]["words"], name
+
+
+async def test_an_update_has_no_more_parts_than_the_page_keeps(fold):
+    calls = [{"index": n, "id": f"c{n}", "function": {"name": "f"}} for n in range(1000)]
+    assert len(shown(await fold([chat(tool_calls=calls), STOP]))) == 201
+
+
+HUGE_EVENTS = {
+    "short lines": lambda: b"data: x\n" * (MIB // 2) + b"\n",
+    "choices": lambda: b'data: {"choices":[%b{}]}\n\n' % (b'{"delta":{"content":"x"}},' * 200_000),
+    "numbers": lambda: b'data: {"x":[%b1]}\n\n' % (b"1.5," * MIB),
+    "text": lambda: encode(chat("x" * 17 * MIB)),
+}
+
+
+@pytest.mark.parametrize("name", HUGE_EVENTS)
+async def test_a_huge_event_is_left_out_and_costs_a_few_times_its_size(client, hub, name):
+    huge = HUGE_EVENTS[name]()
+    # Without a judge, which would only make the test slow.
+    appender = await (await session_of(hub)).begin("a", {"direct": True})
+    for frame in encode(chat("Before")), huge, encode(chat(" after")), encode(STOP):
+        if appender.add(frame[:-2]):
+            await appender.flush()
+    appender.end(COMPLETED)
+
+    tracemalloc.start()
+    try:
+        received = await updates(client, "a")
+        for route in "streams", "events?id=a&start=1":
+            (await client.get(f"api/{route}")).raise_for_status()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (shown(received), received[-1]["left_out"]) == ([("", "Before after")], 1)
+    assert peak < 4 * len(huge)

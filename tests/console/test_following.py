@@ -1,15 +1,25 @@
 """Following a stream in Chromium, through cuts, reloads and outages."""
 
+import asyncio
 import re
+from contextlib import AsyncExitStack
 
 import pytest
 from playwright.async_api import expect
 
 from midstream import llm
 from midstream.server._replay import SAMPLE
-from tests.console.pages import answer, button, connection, open_stream, resumed_from, timeline
-from tests.console.streams import STOP, call, chat
-from tests.hub.support import write
+from tests.console.pages import (
+    answer,
+    button,
+    connection,
+    open_stream,
+    resumed_from,
+    rows,
+    timeline,
+)
+from tests.console.streams import STOP, call, chat, write
+from tests.hub.support import Endless, collect
 from tests.support.proxy import CLOSE, CUT, FaultyProxy
 from tests.support.waiting import eventually
 
@@ -21,18 +31,23 @@ _COLLECT_TEXTS = """(node) => {
     new MutationObserver(() => texts.push(node.textContent)).observe(node, { childList: true });
     return texts;
 }"""
+# A headless browser never hides a tab.
+_SET_HIDDEN = """() => {
+    Object.defineProperty(document, "hidden", { value: %s, configurable: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
 
 
 async def test_a_newcomer_starts_the_sample_on_a_relay_and_cancels_it(page, server, served_hub):
     await page.goto(server.console_url)
     await expect(page.get_by_text("No streams yet.")).to_be_visible()
-    await button(page, "Start the sample").click()
+    await button(page, "Start the sample").dblclick(delay=50)
     await button(page, "Cancel stream").click()
     await button(page, "Keep it running").click()
     await expect(answer(page)).to_have_text(re.compile(r"\w+ \w+ \w+"))
     await button(page, "Cancel stream").click()
     await button(page, "Cancel it").click()
-    await expect(page.get_by_text("The stream was cancelled.")).to_be_visible()
+    await expect(page.locator(".verdict")).to_have_text("The stream was cancelled.")
     assert [status.state for status in await served_hub.streams()] == ["cancelled"]
 
     async with page.expect_download() as download:
@@ -98,9 +113,10 @@ async def test_an_outage_is_told_and_ends_by_itself(page, server, served_hub):
         await page.context.set_offline(False)
         await expect(answer(page)).to_have_text("Before and after")
         await expect(page.locator("#outage")).to_be_empty()
+        await writer.send(STOP)
 
 
-async def test_leaving_a_stream_stops_reading_it_and_a_deleted_one_says_so(
+async def test_hiding_or_leaving_a_stream_stops_reading_it_and_a_deleted_one_says_so(
     page, server, served_hub
 ):
     async def readers():
@@ -113,9 +129,82 @@ async def test_leaving_a_stream_stops_reading_it_and_a_deleted_one_says_so(
         await open_stream(page, server, "a")
         await expect(page.get_by_text("Waiting for the first event")).to_be_visible()
         await eventually(readers)
+        for hidden, condition in ("true", no_readers), ("false", readers):
+            await page.evaluate(_SET_HIDDEN % hidden)
+            await eventually(condition)
         await page.evaluate("location.hash = 'stream=absent'")
         await expect(page.get_by_text("unknown, expired or deleted")).to_be_visible()
         await eventually(no_readers)
+
+
+async def test_on_plain_http_only_the_tab_with_the_focus_stays_connected(page, server, served_hub):
+    await page.add_init_script("delete Navigator.prototype.locks")
+    await open_stream(page, server, await served_hub.start(Endless("x")))
+    await expect(connection(page)).to_have_text("Live")
+    await page.evaluate("document.hasFocus = () => false; dispatchEvent(new Event('blur'))")
+    await expect(connection(page)).to_contain_text("Updated each second")
+
+
+async def test_seven_tabs_follow_their_streams_and_can_cancel_them(page, server, served_hub):
+    tabs = [page, *[await page.context.new_page() for _ in range(6)]]
+    async with AsyncExitStack() as stack:
+        writers = [await stack.enter_async_context(served_hub.writer(f"s{n}")) for n in range(7)]
+        await asyncio.gather(*(open_stream(tab, server, f"s{n}") for n, tab in enumerate(tabs)))
+        for piece, text in ("One", "One"), (" two", "One two"):
+            for writer in writers:
+                await writer.send(chat(piece))
+            for tab in tabs:
+                await expect(answer(tab)).to_have_text(text)
+        statuses = await served_hub.streams()
+        assert sum(status.readers for status in statuses) == 3
+        assert sum(status.resume_count for status in statuses) == 0
+
+        polling = next(tabs[int(status.stream_id[1])] for status in statuses if not status.readers)
+        await expect(rows(polling).filter(has_text="2 events")).to_have_count(7)
+        await button(polling, "Cancel stream").click()
+        await button(polling, "Cancel it").click()
+        await expect(polling.locator(".verdict")).to_have_text("The stream was cancelled.")
+        for writer in writers:
+            await served_hub.cancel(writer.stream_id)
+
+
+async def test_the_cancel_dialog_names_its_stream_and_goes_with_it(page, server, served_hub):
+    stream_id = await served_hub.topic("chat:ada").reserve()
+    await open_stream(page, server, stream_id)
+    await expect(page.locator(".about")).to_contain_text("queued")
+    await button(page, "Cancel stream").click()
+    await expect(page.get_by_role("dialog")).to_contain_text(f"{stream_id[:11]}… chat:ada")
+    await write(served_hub, ["x"], stream_id)
+    await expect(page.get_by_role("dialog")).to_be_hidden()
+    await expect(page.get_by_role("heading", name=stream_id)).to_be_focused()
+
+
+async def test_every_reconnection_is_counted(page, server, served_hub):
+    stream_id = await write(served_hub, ["x", "y"])
+    for _ in range(60):
+        await collect(served_hub.events(stream_id, after=0))
+    await open_stream(page, server, stream_id)
+    await expect(timeline(page)).to_contain_text("60 reconnections")
+
+
+async def test_a_page_of_events_that_fails_to_load_leaves_the_label(page, server, served_hub):
+    await open_stream(page, server, await write(served_hub, range(150)))
+    await page.get_by_role("tab", name="Events").click()
+    pager = page.locator("#events .pager")
+    await expect(pager).to_contain_text("Events 50 to 149")
+    await page.route("**/api/events*", lambda route: route.abort())
+    await button(page, "First").click()
+    await expect(page.get_by_text("Could not load more.")).to_be_visible()
+    await expect(pager).to_contain_text("Events 50 to 149")
+    await page.unroute("**/api/events*")
+    await expect(pager).to_contain_text("Events 0 to 99")
+    await expect(page.get_by_text("Could not load more.")).to_be_hidden()
+
+
+async def test_an_event_of_very_many_lines_is_named_as_left_out(page, server, served_hub):
+    await open_stream(page, server, await write(served_hub, [chat("Hi"), "x\n" * 300_000, STOP]))
+    await expect(answer(page)).to_have_text("Hi")
+    await expect(page.get_by_text("Too large to show: 1 event.")).to_be_visible()
 
 
 async def test_a_long_stream_with_a_huge_event_makes_a_small_page(page, server, served_hub):

@@ -10,8 +10,7 @@ from midstream.server._admin import admin_app
 from midstream.server._metrics import Metrics
 from midstream.sse import Event
 from tests.console.pages import answer, button, connection, open_stream, rows
-from tests.console.streams import STOP, call, chat
-from tests.hub.support import write
+from tests.console.streams import STOP, call, chat, write
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -71,7 +70,7 @@ async def test_markup_stays_text(page, server, served_hub):
     ]
     await open_stream(page, server, await write(served_hub, payloads, MARKUP))
     await expect(answer(page)).to_have_text([MARKUP] * 3)
-    for place in ".row", ".about h2", ".part.code h3", ".facts", ".problem":
+    for place in ".row", ".about h2", ".part.code h3", ".facts", ".verdict":
         await expect(page.locator(place)).to_contain_text(MARKUP)
     await page.get_by_role("tab", name="Events").click()
     await expect(page.locator(".events b")).to_have_text(MARKUP)
@@ -93,7 +92,7 @@ async def test_all_of_it_works_by_keyboard_and_updates_leave_the_focus(page, ser
         await page.goto(server.console_url)
         await expect(rows(page)).to_have_count(2)
         row = rows(page).filter(has_text="1 event").last
-        await press("Tab Tab ArrowDown", row)
+        await press("Tab Tab Tab Tab ArrowDown", row)
         await write(served_hub, [], "newest")
         await expect(rows(page).first).to_contain_text("newest")
         await press("Enter", row)
@@ -125,7 +124,7 @@ async def test_a_phone_never_scrolls_sideways(page, server, served_hub):
     await assert_fits()
     await rows(page).click()
     await expect(page.get_by_role("heading", name=wide, exact=True)).to_be_focused()
-    await expect(page.locator(".problem")).to_contain_text(wide)
+    await expect(page.locator(".verdict")).to_contain_text(wide)
     await assert_fits()
     await page.get_by_role("tab", name="Events").click()
     await expect(page.locator(".events li")).to_have_count(4)

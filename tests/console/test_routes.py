@@ -1,17 +1,19 @@
 """The console's routes, without a browser."""
 
+import json
 import re
 
 import pytest
 
 from midstream.errors import StoreUnavailable
 from midstream.hub import Hub
+from midstream.hub.interface import COMPLETED, session_of
 from midstream.server._health import PROBE_PREFIX
 from midstream.server._replay import SAMPLE
 from midstream.server.console import api_routes
-from midstream.sse import Event, decode
-from tests.console.streams import STOP, chat, shown, updates
-from tests.hub.support import write
+from midstream.sse import Event, decode, encode
+from tests.console.streams import STOP, chat, shown, status, updates
+from tests.hub.support import items, write
 from tests.support.waiting import eventually
 
 ROUTES = [(min(route.methods), route.path[1:]) for route in api_routes(Hub())]
@@ -70,15 +72,30 @@ async def test_the_list_has_the_newest_streams_but_no_health_probe(client, hub):
     async with hub.writer("new"):
         listing = (await client.get("api/streams")).json()
     rows = [(row["stream_id"], row["state"], row["events"]) for row in listing["streams"]]
-    assert (rows, listing["more"]) == ([("new", "running", 0), ("old", "completed", 2)], False)
-    for _ in range(100):
+    assert (rows, listing["next"]) == ([("new", "running", 0), ("old", "completed", 2)], None)
+
+
+@pytest.mark.parametrize("query", ["state=lost", "before=x", "before=[1]", 'before=[1e99,"a"]'])
+async def test_a_malformed_search_is_400(client, query):
+    assert error_of(await client.get(f"api/streams?{query}")) == (400, "invalid_query")
+
+
+async def test_a_search_pages_through_topics_and_ids_together(client, hub):
+    wanted = []
+    for n in range(40):
+        wanted.append(await write(hub, [], f"job{n}"))
+        wanted.append(await hub.topic("job").start(items()))
         await write(hub, [])
-    listing = (await client.get("api/streams")).json()
-    assert (len(listing["streams"]), listing["more"]) == (100, True)
+    listed, query = [], {"search": "job", "before": "null"}
+    for _ in range(2):
+        page = (await client.get("api/streams", params=query)).json()
+        listed += [row["stream_id"] for row in page["streams"]]
+        query["before"] = json.dumps(page["next"])
+    assert (listed, page["next"]) == (wanted[::-1], None)
 
 
 @pytest.mark.parametrize(
-    ("method", "path"), [r for r in ROUTES if r[1][4:] not in ("streams", "sample")]
+    ("method", "path"), [r for r in ROUTES if r[1][4:] not in ("streams", "flawed", "sample")]
 )
 @pytest.mark.parametrize("query", ["", "?id=absent", "?id=%00%ff"])
 async def test_an_unknown_stream_is_404(client, method, path, query):
@@ -86,10 +103,10 @@ async def test_an_unknown_stream_is_404(client, method, path, query):
 
 
 async def test_a_store_that_is_down_is_503_without_its_own_words(client, hub, monkeypatch):
-    async def fail(limit):
+    async def fail(search):
         raise StoreUnavailable("redis://password@host")
 
-    monkeypatch.setattr((await hub._session()).store, "newest", fail)
+    monkeypatch.setattr((await hub._session()).store, "find", fail)
     response = await client.get("api/streams")
     assert error_of(response) == (503, "store_unavailable")
     assert "password" not in response.text
@@ -103,8 +120,7 @@ async def test_the_sample_is_a_stream_that_can_be_cancelled(client, hub):
     response = await client.post("api/cancel", params={"id": stream_id})
     assert response.json()["stream"]["state"] == "cancelled"
     last = (await updates(client, stream_id))[-1]
-    assert last["ending"] == {"state": "cancelled", "message": "The stream was cancelled."}
-    assert last["problem"] is None
+    assert last["ending"].items() > {("state", "cancelled"), ("words", "The stream was cancelled.")}
 
 
 @pytest.mark.parametrize("stream_id", ["plain", "a/../b?c=1&d #é:漢"])
@@ -117,7 +133,7 @@ async def test_a_resume_from_any_event_gives_the_rest_and_is_noted(client, hub, 
         times = [time for update in received for time in update.get("times", [])]
         assert sum(count for _, count in times) == 3 - after
         assert received[-1]["facts"] == {"Model": "m1", "Dialect": "chat", "Stop reason": "stop"}
-        assert (received[-1]["id"], received[-1]["problem"]) == (None, None)
+        assert (received[-1]["id"], received[-1]["ending"]["state"]) == (None, "completed")
     assert (await updates(client, stream_id))[-2]["id"] == f"{stream_id}:3"
     status = (await client.get("api/status", params={"id": stream_id})).json()["stream"]
     assert [resume["after"] for resume in status["resumes"]] == [0, 1, 2, 3]
@@ -166,4 +182,13 @@ async def test_a_huge_raw_event_is_clipped(client, hub, huge):
 async def test_the_recording_is_the_stream_as_its_readers_get_it(client, hub):
     await write(hub, ["x", "y"], "a")
     response = await client.get("api/recording?id=a")
-    assert response.content == b"id: a:0\ndata: x\n\nid: a:1\ndata: y\n\n: end\n"
+    assert response.content == b"data: x\nid: a:0\n\ndata: y\nid: a:1\n\n: end\n"
+
+
+async def test_a_tasks_later_turn_resumes_although_its_events_have_the_tasks_ids(client, hub):
+    appender = await (await session_of(hub)).begin("a", {"direct": True})
+    appender.number_from("task", 7)
+    for text in "One", "Two":
+        appender.add(encode(status("WORKING", text))[:-2])
+    appender.end(COMPLETED)
+    assert shown(await updates(client, "a", 0)) == [("Progress", "Two\n")]

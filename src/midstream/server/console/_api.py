@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from time import time
+from typing import Annotated, TypeAlias
 
 import msgspec
 from starlette.requests import Request
@@ -13,93 +13,93 @@ from starlette.routing import Route
 
 from midstream.asgi.delivery import deliver
 from midstream.asgi.messages import App
-from midstream.formats import Audience
-from midstream.hub import Hub, Reply
+from midstream.hub import Hub, Reply, State
 from midstream.hub.interface import REFUSABLE, Stream, describe, session_of
-from midstream.server._health import PROBE_PREFIX
 from midstream.server._http import error_response
 from midstream.server._replay import SAMPLE
-from midstream.server.console._history import raw_events
+from midstream.server.console._events import raw_events, recording
+from midstream.server.console._listing import Listing, Query
 from midstream.server.console._page import HEADERS
-from midstream.server.console._updates import updates_reply
+from midstream.server.console._updates import to_json, updates_reply
 from midstream.sse import Event, decode
 
-_MOST_STREAMS = 100
 _MOST_EVENTS = 100
 # Slow enough to leave time for cutting the connection.
 _SAMPLE_INTERVAL = 0.08
 
-_Handler = Callable[[Hub, Request], Awaitable[App]]
+_Handler: TypeAlias = Callable[[Request], Awaitable[App]]
+_Time: TypeAlias = Annotated[float, msgspec.Meta(ge=0, lt=1e10)]
+
+_decode_place = msgspec.json.Decoder(tuple[_Time, str] | None).decode
 
 
 def api_routes(hub: Hub) -> list[Route]:
     """The routes under `/api`, for the caller to put behind the token."""
-    handlers: list[tuple[str, str, _Handler]] = [
-        ("GET", "streams", _list),
-        ("GET", "status", _status),
-        ("GET", "updates", _updates),
-        ("GET", "events", _events),
-        ("GET", "recording", _recording),
-        ("POST", "cancel", _cancel),
-        ("POST", "sample", _start_sample),
-    ]
+    api = _Api(hub)
+    reads = api.streams, api.flawed, api.status, api.updates, api.events, api.recording
     return [
-        Route(f"/api/{name}", partial(_answer, handler, hub), methods=[method])
-        for method, name, handler in handlers
+        Route(f"/api/{handler.__name__}", partial(_answer, handler), methods=[method])
+        for method, handlers in [("GET", reads), ("POST", (api.cancel, api.sample))]
+        for handler in handlers
     ]
 
 
-async def _answer(handler: _Handler, hub: Hub, request: Request) -> App:
+async def _answer(handler: _Handler, request: Request) -> App:
     try:
-        return await handler(hub, request)
+        return await handler(request)
     except REFUSABLE as error:
         return error_response(*describe(error))
+    except msgspec.DecodeError as error:
+        return error_response(400, "invalid_query", f"The query is malformed: {error}")
 
 
-async def _list(hub: Hub, request: Request) -> App:
-    newest = await hub.streams(_MOST_STREAMS + 1)
-    streams = [
-        replace(status, resumes=())  # the list does not show them, and they may be many
-        for status in newest[:_MOST_STREAMS]
-        if not status.stream_id.startswith(PROBE_PREFIX)
-    ]
-    return _json({"now": time(), "streams": streams, "more": len(newest) > _MOST_STREAMS})
+class _Api:
+    """Each public method answers the route of its name."""
 
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._listing = Listing(hub)
 
-async def _status(hub: Hub, request: Request) -> App:
-    return _json({"now": time(), "stream": await hub.status(_stream_id(request))})
+    async def streams(self, request: Request) -> App:
+        return _json(**await self._listing.page(_query(request)))
 
+    async def flawed(self, request: Request) -> App:
+        return _json(**await self._listing.flawed(_query(request)))
 
-async def _updates(hub: Hub, request: Request) -> App:
-    stream = await _stream(hub, request)
-    # Starlette takes a header for Latin-1, while an id is UTF-8.
-    last_id = request.headers.get("last-event-id", "").encode("latin-1").decode(errors="replace")
-    seq = stream.position(last_id) if last_id else stream.record.first
-    return _streamed(updates_reply(stream, stream.record.next if seq is None else seq))
+    async def status(self, request: Request) -> App:
+        status = await self._hub.status(_stream_id(request))
+        resumes = {"resumes": status.resumes, "resume_count": status.resume_count}
+        return _json(stream=await self._listing.row(status) | resumes)
 
+    async def updates(self, request: Request) -> App:
+        stream = await self._stream(request)
+        # Starlette takes a header for Latin-1, while an id is UTF-8.
+        header = request.headers.get("last-event-id", "")
+        last_id = header.encode("latin-1").decode(errors="replace")
+        live = "once" not in request.query_params
+        return _streamed(updates_reply(self._hub, stream, last_id, live=live))
 
-async def _events(hub: Hub, request: Request) -> App:
-    try:
-        start = int(request.query_params.get("start", 0))
-        stop = int(request.query_params.get("stop", start + _MOST_EVENTS))
-    except ValueError:
-        return error_response(400, "invalid_range", "start and stop must be whole numbers.")
-    stream = await _stream(hub, request)
-    return _json({"events": await raw_events(stream, start, min(stop, start + _MOST_EVENTS))})
+    async def events(self, request: Request) -> App:
+        try:
+            start = int(request.query_params.get("start", 0))
+            stop = int(request.query_params.get("stop", start + _MOST_EVENTS))
+        except ValueError:
+            return error_response(400, "invalid_range", "start and stop must be whole numbers.")
+        stream = await self._stream(request)
+        return _json(events=await raw_events(stream, start, min(stop, start + _MOST_EVENTS)))
 
+    async def recording(self, request: Request) -> App:
+        return _streamed(recording(await self._stream(request)))
 
-async def _recording(hub: Hub, request: Request) -> App:
-    stream = await _stream(hub, request)
-    return _streamed(stream.reply(stream.record.first, Audience()))
+    async def cancel(self, request: Request) -> App:
+        await self._hub.cancel(_stream_id(request))
+        return await self.status(request)
 
+    async def sample(self, request: Request) -> App:
+        return _json(stream_id=await self._hub.start(_sample()))
 
-async def _cancel(hub: Hub, request: Request) -> App:
-    await hub.cancel(_stream_id(request))
-    return await _status(hub, request)
-
-
-async def _start_sample(hub: Hub, request: Request) -> App:
-    return _json({"stream_id": await hub.start(_sample())})
+    async def _stream(self, request: Request) -> Stream:
+        return await (await session_of(self._hub)).stream(_stream_id(request))
 
 
 async def _sample() -> AsyncIterator[Event]:
@@ -112,12 +112,15 @@ def _stream_id(request: Request) -> str:
     return request.query_params.get("id", "")
 
 
-async def _stream(hub: Hub, request: Request) -> Stream:
-    return await (await session_of(hub)).stream(_stream_id(request))
+def _query(request: Request) -> Query:
+    given = request.query_params
+    state = msgspec.convert(given["state"], State) if given.get("state") else None
+    return Query(state, given.get("search", ""), _decode_place(given.get("before", "null")))
 
 
-def _json(value: object) -> Response:
-    return Response(msgspec.json.encode(value), 200, HEADERS, "application/json")
+def _json(**members: object) -> Response:
+    """With the server's time, by which the page tells ages."""
+    return Response(to_json({"now": time(), **members}), 200, HEADERS, "application/json")
 
 
 def _streamed(reply: Reply) -> App:

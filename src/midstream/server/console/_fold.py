@@ -1,19 +1,28 @@
 """Folding a stream's events into updates of its answer, each of a bounded size."""
 
+import asyncio
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from midstream.errors import StreamFailed, StreamTruncated
-from midstream.formats.answers import AnswerFold, Edit, Role, describe
+from midstream.errors import MidstreamError, StreamFailed
+from midstream.formats.answers import AnswerFold, Edit, Role
+from midstream.hub.interface import frames_of
 from midstream.stores.contract import Segment
+from midstream.stores.limits import CHUNK_BYTES, MIB
 
 Kind: TypeAlias = Literal["text", "aside", "refusal", "code"]
 
-# The page keeps this much of the end of a part (static/progress.js), so no more is sent.
-PART_CHARACTERS = 100_000
+# The page keeps so many parts, and so much of the end of each (static/progress.js).
+_MOST_PARTS = 200
+_PART_CHARACTERS = 100_000
 _LABEL_CHARACTERS = 200
-_PROBLEM_CHARACTERS = 2000
+
+# A larger segment is folded in a thread. Parsing JSON holds the loop even from there, and each line
+# or value takes many times its size, so an event that is past either of these limits is left out.
+_QUICK_BYTES = 2 * CHUNK_BYTES
+_MOST_BYTES = 16 * MIB
+_MOST_VALUES = 100_000
 
 # How the page shows each part, and under what title.
 _LOOKS: dict[Role, tuple[Kind, str]] = {
@@ -40,13 +49,18 @@ class Part(Struct):
 
 
 class Fold:
-    """Gathers the edits of an answer into updates for the page."""
+    """Gathers the edits of an answer into updates for the page.
+
+    Attributes:
+        left_out: How many events were too large to be read.
+    """
 
     def __init__(self) -> None:
         self.first_token_at: float | None = None
+        self.left_out = 0
         self._answer = AnswerFold()
-        self._broken_off = False
         self._at = 0.0
+        self._keys: set[str] = set()
         self._parts: dict[str, Part] = {}
         self._texts: dict[str, list[str]] = {}
 
@@ -58,13 +72,11 @@ class Fold:
         return False if self._answer.error else None
 
     @property
-    def problem(self) -> str | None:
-        """Why the answer is not whole, once that is known."""
+    def fault(self) -> MidstreamError | None:
+        """What `midstream read` fails on, unless it is only that the stream holds no answer."""
         error = self._answer.error
-        if error is None or not (self.recognised or isinstance(error, StreamFailed)):
-            return None
-        is_expected = self._broken_off and isinstance(error, StreamTruncated)
-        return None if is_expected else describe(error)[:_PROBLEM_CHARACTERS]
+        is_answer = self.recognised or isinstance(error, StreamFailed)
+        return error if is_answer and not self.left_out else None
 
     def facts(self) -> dict[str, str | int]:
         known = self._answer.facts()
@@ -86,13 +98,14 @@ class Fold:
             if value is not None
         }
 
-    def push(self, segment: Segment) -> None:
+    async def push(self, segment: Segment) -> None:
         self._at = segment.at
-        self._apply(self._answer.push(segment.data))
+        if len(segment.data) <= _QUICK_BYTES:
+            self._apply(self._answer.push(segment.data))
+        else:
+            await asyncio.to_thread(self._push_large, segment)
 
-    def finish(self, *, broken_off: bool) -> None:
-        """End the answer. That it is truncated is no news if the stream was `broken_off`."""
-        self._broken_off = broken_off
+    def finish(self) -> None:
         self._apply(self._answer.finish())
 
     def take_parts(self) -> list[Part]:
@@ -100,15 +113,25 @@ class Fold:
         parts, self._parts = self._parts, {}
         for key, part in parts.items():
             text = "".join(self._texts.pop(key))
-            part.omitted = max(0, len(text) - PART_CHARACTERS)
+            part.omitted = max(0, len(text) - _PART_CHARACTERS)
             part.text = text[part.omitted :]
         return list(parts.values())
+
+    def _push_large(self, segment: Segment) -> None:
+        for view in frames_of(segment):
+            if len(view) > _MOST_BYTES or _values_in(frame := bytes(view)) > _MOST_VALUES:
+                self.left_out += 1
+            else:
+                self._apply(self._answer.push(frame))
 
     def _apply(self, edits: list[Edit]) -> None:
         if self.first_token_at is None and self._answer.begun:
             self.first_token_at = self._at
         for edit in map(_as_shown, edits):
             key = f"{edit.choice}:{edit.role.name.lower()}:{edit.key}"[:_LABEL_CHARACTERS]
+            if key not in self._keys and len(self._keys) > _MOST_PARTS:
+                continue  # the one too many has told the page that there are more
+            self._keys.add(key)
             if key not in self._parts:
                 self._parts[key] = Part(key, _LOOKS[edit.role][0], _title(edit))
                 self._texts[key] = []
@@ -116,6 +139,11 @@ class Fold:
                 self._parts[key].replace = True
                 self._texts[key].clear()
             self._texts[key].append(edit.text)
+
+
+def _values_in(frame: bytes) -> int:
+    """At most how many lines and JSON values it has."""
+    return sum(map(frame.count, b"\n,[{"))
 
 
 def _as_shown(edit: Edit) -> Edit:

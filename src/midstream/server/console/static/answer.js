@@ -1,7 +1,7 @@
 // The answer: the parts and facts that the server folded from the stream's events.
 
 import { element, endFollower, setText } from "./dom.js";
-import { number } from "./format.js";
+import { count, number } from "./format.js";
 
 export class AnswerView {
   #slots;
@@ -28,7 +28,7 @@ export class AnswerView {
 
   #fill(progress) {
     const { preface, postscript } = this.#slots;
-    const midway = `This begins at event ${number(progress.start)}. Earlier ones are no longer kept.`;
+    const midway = `Events before ${number(progress.start)} are no longer kept.`;
     setText(preface, progress.start ? midway : "");
     progress.parts.forEach((part, index) => {
       fillBlock((this.#blocks[index] ??= this.#addBlock(part)), part);
@@ -65,11 +65,12 @@ function fillBlock(block, { text, omitted, revision }) {
   setText(block.note, omitted ? `The first ${number(omitted)} characters are not shown.` : "");
 }
 
-function remark({ parts, hasMoreParts, next, recognised, ending }) {
+function remark({ parts, hasMoreParts, leftOut, next, recognised, ending }) {
+  if (leftOut) return `Too large to show: ${count(leftOut, "event")}. The download has them all.`;
   if (hasMoreParts) return "The answer has more parts than are shown here.";
   if (parts.length) return "";
   if (!next) return ending ? "The stream ended without an event." : "Waiting for the first event…";
   if (recognised) return ending ? "The answer is empty." : "Waiting for the first token…";
   const verb = recognised === null ? "so far hold no" : "are not a";
-  return `These events ${verb} model's or agent's answer. The Events tab shows them as they are.`;
+  return `These events ${verb} model's or agent's answer. The Events tab shows them.`;
 }

@@ -1,13 +1,15 @@
-// Requests to the server, by relative addresses so that any path prefix works.
+// Asking the server, once or every second, by relative addresses so that any path prefix works.
 
-const PATIENCE_MS = 15_000;
+import { setText } from "./dom.js";
+
+export const PATIENCE_MS = 15_000;
 
 let token = "";
 let onRefusal;
 let clockOffset = 0;
 
 /** `status` is 0 if no answer came. */
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -25,14 +27,20 @@ export function now() {
   return Date.now() / 1000 + clockOffset;
 }
 
-export async function request(name, query, options) {
+/** The address of a route, and the headers that go with it. */
+export function route(name, query) {
   const search = new URLSearchParams(query);
-  const headers = new Headers(options?.headers);
-  const sent = token;
+  const headers = {};
   // A header cannot hold every character that `--token` can.
-  if (/^[ -~]+$/.test(token)) headers.set("Authorization", `Bearer ${token}`);
+  if (/^[ -~]+$/.test(token)) headers.Authorization = `Bearer ${token}`;
   else search.set("token", token);
-  const response = await fetch(`api/${name}?${search}`, { ...options, headers }).catch(unreachable);
+  return [`api/${name}?${search}`, headers];
+}
+
+export async function request(name, query, options) {
+  const sent = token;
+  const [url, headers] = route(name, query);
+  const response = await fetch(url, { ...options, headers }).catch(unreachable);
   if (response.ok) return response;
   if (response.status === 401 && sent === token) onRefusal();
   const body = await response.json().catch(() => null);
@@ -49,4 +57,50 @@ export async function call(name, query, method = "GET") {
 
 function unreachable() {
   throw new ApiError(0, "The server cannot be reached.");
+}
+
+/** Runs what the user has asked for, and tells them if that fails. */
+export async function attempt(what, action) {
+  clearFailure();
+  try {
+    await action();
+  } catch (error) {
+    if (error.status === 401) return;
+    setText(document.getElementById("failure"), `Could not ${what}. ${error.message}`);
+  }
+}
+
+export function clearFailure() {
+  setText(document.getElementById("failure"), "");
+}
+
+/** Resolves after `ms`, or as soon as `signal` is aborted. */
+export function sleep(ms, signal) {
+  return new Promise((resolve) => {
+    const wake = () => {
+      clearTimeout(timer);
+      signal?.removeEventListener("abort", wake);
+      resolve();
+    };
+    const timer = setTimeout(wake, signal?.aborted ? 0 : ms);
+    signal?.addEventListener("abort", wake);
+  });
+}
+
+/**
+ * Runs `step` every second while the tab is visible, one run at a time, until `signal` is aborted.
+ * Returns a function that brings the next run forward.
+ */
+export function poll(step, signal) {
+  let pause;
+  const hurry = () => pause.abort();
+  document.addEventListener("visibilitychange", hurry, { signal });
+  (async () => {
+    while (!signal.aborted) {
+      pause = new AbortController();
+      if (!document.hidden) await step();
+      await sleep(1000, pause.signal);
+    }
+  })();
+  return hurry;
 }

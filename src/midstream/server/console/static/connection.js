@@ -1,83 +1,106 @@
-// Following one stream's updates, and resuming by Last-Event-ID when the connection is lost.
+// Following one stream's updates. `resumableFetch` resumes them when the connection is lost.
+//
+// A browser opens six connections to a server, for all its tabs together. So only three tabs stay
+// connected, and any other asks each second for what is new. A hidden tab does neither.
 
-import { request } from "./api.js";
-import { sleep } from "./polling.js";
+import { resumableFetch } from "../client.js";
+import { PATIENCE_MS, route, sleep } from "./api.js";
 import { applyUpdate, newProgress } from "./progress.js";
 
 /** Long enough to see that the answer stands still while the server goes on. */
 export const CUT_SECONDS = 2;
-const RETRY_MS = 1000;
-const FIRST_BYTE_MS = 15_000;
+const PAUSE_MS = 1000;
+const SEATS = 3;
 
 /**
- * `state` is connecting, live, cut, lost, ended or gone. `resumedAfter` is the Last-Event-ID that
- * the server last accepted.
+ * `state` is connecting, live, polling, cut, lost, ended or gone. `resumedAfter` is the
+ * Last-Event-ID that the server last accepted for a live connection.
  */
 export class Connection {
   state = "connecting";
   resumedAfter = null;
-  #attempt;
   #onChange;
+  /** Breaks the current request as a network would. */
+  #wire;
+  #cutUntil = 0;
 
   constructor(progress, onChange, signal) {
     this.progress = progress;
     this.#onChange = onChange;
-    signal.addEventListener("abort", () => this.#attempt.abort());
     this.#run(signal);
   }
 
   cut() {
     this.#enter("cut");
-    this.#attempt.abort();
+    this.#cutUntil = performance.now() + CUT_SECONDS * 1000;
+    this.#wire.abort();
   }
 
-  // Not `EventSource`: it can send neither the token in a header nor an id from before a reload.
   async #run(signal) {
     while (!signal.aborted) {
-      this.#attempt = new AbortController();
+      const began = performance.now();
+      const turn = new AbortController();
+      const until = AbortSignal.any([signal, turn.signal]);
+      document.addEventListener("visibilitychange", () => turn.abort(), { signal: until });
       try {
-        await this.#follow(this.#attempt);
+        if (!document.hidden) await withSeat(turn, (isLive) => this.#follow(isLive, until));
       } catch (error) {
-        if (error.status === 404) return this.#enter("gone");
+        if (error.statusCode === 404) return this.#enter("gone");
         // The server no longer has the next event, so begin again with what it has.
-        if (error.status === 400 || error.status === 410)
+        if (error.statusCode === 400 || error.statusCode === 410) {
           this.progress = newProgress(this.progress.id);
+        }
+        if (!until.aborted && !this.progress.ending) this.#enter("lost");
       }
+      // The server reads a stream again for each request, so a long one is asked for less often.
+      const rest = this.state === "polling" ? 4 * (performance.now() - began) : 0;
+      if (!this.progress.ending) await sleep(PAUSE_MS + rest, until);
+      turn.abort();
       if (this.progress.ending) return this.#enter("ended");
-      if (this.state !== "cut") this.#enter("lost");
-      await sleep(this.state === "cut" ? CUT_SECONDS * 1000 : RETRY_MS, signal);
-      if (this.state === "cut") this.#enter("connecting");
     }
   }
 
-  async #follow(attempt) {
-    const { id, lastEventId } = this.progress;
-    // A header holds bytes, and a stream's id any text.
-    const bytes = new TextEncoder().encode(lastEventId ?? "");
-    const headers = lastEventId ? { "Last-Event-ID": String.fromCharCode(...bytes) } : {};
-    let watchdog;
-    const expectBytes = (ms) => {
-      clearTimeout(watchdog);
-      watchdog = setTimeout(() => attempt.abort(), Math.min(ms, 2 ** 31 - 1));
-    };
-    try {
-      expectBytes(FIRST_BYTE_MS);
-      const response = await request("updates", { id }, { headers, signal: attempt.signal });
-      const patience = FIRST_BYTE_MS + 2000 * response.headers.get("Midstream-Heartbeat");
-      this.resumedAfter = lastEventId;
-      this.#enter("live");
-      expectBytes(patience);
-      for await (const frames of framesOf(response)) {
-        expectBytes(patience);
-        // After an error event, the next request's status says what is wrong.
-        for (const frame of frames.filter((frame) => !frame.event)) {
-          applyUpdate(this.progress, JSON.parse(frame.data), frame.id);
-        }
-        this.#onChange();
+  async #follow(isLive, signal) {
+    const resuming = resumableFetch({
+      fetch: (url, init) => this.#open(url, init, isLive),
+      resumeFor: Infinity,
+      onReconnect: () => this.state === "cut" || this.#enter("lost"),
+    });
+    const [url, headers] = route("updates", { id: this.progress.id, ...(!isLive && { once: "" }) });
+    const response = await resuming(url, { headers, signal });
+    if (!response.ok) throw Object.assign(Error("refused"), { statusCode: response.status });
+    const reader = response.body.getReader();
+    for (let chunk; (chunk = (await reader.read()).value);) {
+      // Chunks hold whole frames. After an error, the next request's status says what is wrong.
+      for (const { event, data, id } of framesIn(chunk)) {
+        if (data && !event) applyUpdate(this.progress, JSON.parse(data), id);
       }
-    } finally {
-      clearTimeout(watchdog);
+      this.#onChange();
     }
+  }
+
+  /** The `fetch` under `resumableFetch`, which `cut` can break. */
+  async #open(url, init, isLive) {
+    await sleep(this.#cutUntil - performance.now(), init.signal);
+    init.signal.throwIfAborted();
+    if (this.state === "cut") this.#enter("connecting");
+    const { lastEventId } = this.progress;
+    const headers = new Headers(init.headers);
+    // A first request goes on from before a reload. A header holds bytes, and an id any text.
+    if (lastEventId && !headers.has("Last-Event-ID")) {
+      headers.set("Last-Event-ID", String.fromCharCode(...new TextEncoder().encode(lastEventId)));
+    }
+    const wire = (this.#wire = new AbortController());
+    const timer = setTimeout(() => wire.abort(), PATIENCE_MS);
+    const signal = AbortSignal.any([init.signal, wire.signal]);
+    const response = await fetch(url, { ...init, headers, signal }).finally(() => {
+      clearTimeout(timer);
+    });
+    if (response.ok) {
+      this.resumedAfter = isLive ? lastEventId : null;
+      this.#enter(isLive ? "live" : "polling");
+    }
+    return response;
   }
 
   #enter(state) {
@@ -86,15 +109,24 @@ export class Connection {
   }
 }
 
-/** For each chunk, the frames that it completes. The server writes each field once, with LF. */
-async function* framesOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done;) {
-    const frames = (rest + chunk.value).split("\n\n");
-    rest = frames.pop();
-    yield frames.map((frame) =>
-      Object.fromEntries(frame.split("\n").map((line) => line.split(/: (.*)/s, 2))),
-    );
+/** Runs `follow`, and tells it whether this tab may hold a connection for its `turn`. */
+async function withSeat(turn, follow) {
+  // Plain HTTP has no locks except on loopback. There, the one tab with the focus stays connected.
+  if (!navigator.locks) {
+    addEventListener("blur", () => turn.abort(), { signal: turn.signal });
+    return follow(document.hasFocus());
   }
+  const sit = (lock) => lock && follow(true).then(() => true);
+  for (let seat = 0; seat < SEATS; seat++) {
+    if (await navigator.locks.request(`midstream:${seat}`, { ifAvailable: true }, sit)) return;
+  }
+  return follow(false);
+}
+
+/** The server writes each field once, with LF. */
+function framesIn(chunk) {
+  const frames = new TextDecoder().decode(chunk).split("\n\n");
+  return frames.map((frame) =>
+    Object.fromEntries(frame.split("\n").map((line) => line.split(/: (.*)/s, 2))),
+  );
 }

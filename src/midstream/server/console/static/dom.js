@@ -7,9 +7,13 @@ export function element(tag, className, ...children) {
   return node;
 }
 
-/** A copy of a template, as `root` and its elements by their `data-slot`. */
+/** The slots of a copy of a template. */
 export function instantiate(id) {
-  const root = document.getElementById(id).content.firstElementChild.cloneNode(true);
+  return slotsOf(document.getElementById(id).content.firstElementChild.cloneNode(true));
+}
+
+/** `root`, and its elements by their `data-slot`. */
+export function slotsOf(root) {
   const slots = [...root.querySelectorAll("[data-slot]")].map((node) => [node.dataset.slot, node]);
   return { root, ...Object.fromEntries(slots) };
 }
@@ -31,6 +35,16 @@ export function setEnabled(button, enabled) {
 
 export function onPress(button, action) {
   button.addEventListener("click", () => button.ariaDisabled === "true" || action());
+}
+
+/** As `onPress`, but deaf to the second click of a double click, and until `action` is done. */
+export function onPressOnce(button, action) {
+  button.addEventListener("click", async ({ detail: clicks }) => {
+    if (clicks > 1 || button.ariaDisabled === "true") return;
+    setEnabled(button, false);
+    await action();
+    setEnabled(button, true);
+  });
 }
 
 /** Lets the arrow keys, Home and End move the focus among `items()`. */
@@ -60,4 +74,20 @@ export function endFollower(scroller) {
     top = scroller.scrollTop;
     return follows;
   };
+}
+
+/** Makes a row of tabs follow the focus, beginning with the one whose id is `first`. */
+export function useTabs(tablist, first, onChoice) {
+  const tabs = [...tablist.children];
+  const choose = (chosen) => {
+    for (const tab of tabs) {
+      tab.ariaSelected = String(tab === chosen);
+      tab.tabIndex = tab === chosen ? 0 : -1;
+      document.getElementById(tab.getAttribute("aria-controls")).hidden = tab !== chosen;
+    }
+    onChoice(chosen.id);
+  };
+  for (const tab of tabs) tab.onclick = tab.onfocus = () => choose(tab);
+  useArrowKeys(tablist, () => tabs, ["ArrowLeft", "ArrowRight"]);
+  choose(tabs.find((tab) => tab.id === first) ?? tabs[0]);
 }

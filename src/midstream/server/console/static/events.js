@@ -1,9 +1,8 @@
 // The raw events, a page at a time, so that a stream of any length costs the same.
 
-import { call } from "./api.js";
+import { call, sleep } from "./api.js";
 import { element, endFollower, onPress, setEnabled, setText } from "./dom.js";
 import { duration, number } from "./format.js";
-import { sleep } from "./polling.js";
 
 const PAGE = 100;
 const PAUSE_MS = 150;
@@ -38,22 +37,22 @@ export class EventsView {
 
   /** It shows no event that the connection has not delivered, so a cut stops it too. */
   render(status, progress) {
-    const oldest = Math.min(status.first, progress.next);
-    const start = Math.max(oldest, this.#pinned ?? progress.next - PAGE);
-    const stop = Math.min(start + PAGE, progress.next);
-    const { first, earlier, later, latest, range } = this.#slots;
-    setEnabled(first, start > oldest);
-    setEnabled(earlier, start > oldest);
-    setEnabled(later, stop < progress.next);
+    const end = progress.next + (progress.addsError ? 1 : 0);
+    const oldest = Math.min(status.first, end);
+    const start = Math.max(oldest, this.#pinned ?? end - PAGE);
+    const stop = Math.min(start + PAGE, end);
+    const shown = this.#shown;
+    const { first, earlier, later, latest } = this.#slots;
+    setEnabled(first, shown.start > oldest);
+    setEnabled(earlier, shown.start > oldest);
+    setEnabled(later, this.#pinned !== null && shown.stop < end);
     setEnabled(latest, this.#pinned !== null);
-    const words = `Events ${number(start)} to ${number(stop - 1)}`;
-    setText(range, start < stop ? words : "No events");
-    const isShown = start === this.#shown.start && stop === this.#shown.stop;
+    const isShown = start === shown.start && stop === shown.stop;
     if (!isShown && !this.#loading) this.#load(status, start, stop);
   }
 
   async #load({ stream_id: id, created_at: began }, start, stop) {
-    const { rows, eventScroller } = this.#slots;
+    const { rows, eventScroller, range, unloaded } = this.#slots;
     const shown = this.#shown;
     const continues = shown.start <= start && start < shown.stop && shown.stop <= stop;
     this.#loading = true;
@@ -70,9 +69,12 @@ export class EventsView {
         this.#pinned = start; // or rows would leave under someone who has scrolled up to read
       }
       this.#shown = { start, stop };
+      setText(range, start < stop ? `Events ${number(start)} to ${number(stop - 1)}` : "No events");
+      setText(unloaded, "");
       await sleep(PAUSE_MS);
-    } catch {
-      await sleep(RETRY_MS); // the page's banner says what is wrong
+    } catch (error) {
+      setText(unloaded, `Could not load more. ${error.message}`);
+      await sleep(RETRY_MS);
     }
     this.#loading = false;
     this.#onChange();

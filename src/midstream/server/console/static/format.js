@@ -28,3 +28,10 @@ export function counts(status) {
 export function shorten(id) {
   return id.replace(/^(ms_[0-9a-f]{8})[0-9a-f]{24}/, "$1…");
 }
+
+/** A name for the stream's recording that no other has, and that is no key to the stream. */
+export function fileName({ stream_id: id, created_at: began, first }) {
+  const name = shorten(id).match(/[\p{L}\p{N}_]+/gu) ?? ["stream"];
+  const time = new Date(began * 1000).toISOString().replace(/[-:.]/g, "");
+  return `${name.join("-").slice(0, 60)}-${time}${first ? "-partial" : ""}.sse`;
+}

@@ -1,69 +1,236 @@
-// The list of streams. Rows are changed in place, so that focus and selection stay.
+// The list of streams: its filters, its pages and its rows.
+//
+// Rows are changed in place, so that focus and selection stay. While the pointer is over the list,
+// none is added or removed. The open row and the focused one stay, too, until the user asks for
+// another page, and rows that stay although the page no longer has them are kept current.
 
-import { now } from "./api.js";
-import { instantiate, setState, setText, useArrowKeys } from "./dom.js";
-import { age, counts, number, shorten } from "./format.js";
+import { call, now } from "./api.js";
+import {
+  instantiate,
+  onPress,
+  setEnabled,
+  setState,
+  setText,
+  slotsOf,
+  useArrowKeys,
+} from "./dom.js";
+import { age, counts, duration, number, shorten } from "./format.js";
+import { recall, remember } from "./session.js";
 
-const list = document.getElementById("list");
-const rows = new Map();
-const links = () => [...list.querySelectorAll("a")];
-let selected = null;
-
-useArrowKeys(list, links, ["ArrowUp", "ArrowDown"]);
-list.addEventListener("focusin", mark);
+const PAGE_ROWS = 50;
+const SCAN_MS = 500;
 
 export function addressOf(id) {
   return `#${new URLSearchParams({ stream: id })}`;
 }
 
-export function showStreams(streams, hasMore) {
-  const listed = new Set(streams.map((status) => status.stream_id));
-  for (const [id, row] of rows) {
-    if (listed.has(id) || row.root.contains(document.activeElement)) continue;
-    row.root.remove();
-    rows.delete(id);
+/** One page of the streams that match. `trail` has the places at which the pages up to it begin. */
+class ListPage {
+  streams = [];
+  /** Where the next page begins; `null` on the last. */
+  next = null;
+  isSearching = false;
+  #flawed = new Map();
+  #unscanned;
+
+  constructor(filter, trail = []) {
+    this.filter = filter;
+    this.trail = trail;
   }
-  let previous = null;
-  for (const status of streams) {
-    const row = rows.get(status.stream_id) ?? addRow(status.stream_id, previous);
-    setState(row.state, status.state);
-    setText(row.counts, counts(status));
-    setText(row.age, age(now() - status.created_at));
-    previous = row.root;
+
+  async load() {
+    const page = await this.#ask("streams", this.trail.at(-1));
+    if (this.filter.state === "failed") await this.#addFlawed(page);
+    else Object.assign(this, { streams: page.streams, next: page.next });
   }
-  const total = `${hasMore ? "newest " : ""}${number(streams.length)}`;
-  setText(document.getElementById("list-count"), streams.length ? total : "");
-  document.getElementById("list-empty").hidden = rows.size > 0;
-  mark();
-}
 
-export function select(id) {
-  selected = id;
-  mark();
-}
-
-export function focusRow(id) {
-  rows.get(id)?.link.focus();
-}
-
-function addRow(id, previous) {
-  const row = instantiate("row");
-  row.link = row.root.firstElementChild;
-  row.link.href = addressOf(id);
-  row.name.textContent = shorten(id);
-  if (previous) previous.after(row.root);
-  else list.prepend(row.root);
-  rows.set(id, row);
-  return row;
-}
-
-/** The list is one stop for Tab: the focused row, or else the selected or the first. */
-function mark() {
-  const current = rows.get(selected)?.link;
-  const all = links();
-  const stop = all.includes(document.activeElement) ? document.activeElement : (current ?? all[0]);
-  for (const link of all) {
-    link.tabIndex = link === stop ? 0 : -1;
-    link.ariaCurrent = link === current ? "true" : null;
+  /**
+   * A stream may complete with a failed answer. Those are found by looking through the completed
+   * ones: the newest on every load, and the rest once, as far back as this page reaches.
+   */
+  async #addFlawed(failed) {
+    const scan = async (before) => {
+      const { streams, next } = await this.#ask("flawed", before);
+      for (const status of streams) this.#flawed.set(status.stream_id, status);
+      const all = [...failed.streams, ...this.#flawed.values()].sort(newestFirst);
+      this.streams = all.slice(0, PAGE_ROWS);
+      const last = this.streams.at(-1);
+      this.next = all.length > PAGE_ROWS ? [last.created_at, last.stream_id] : failed.next;
+      return next;
+    };
+    const afterNewest = await scan(this.trail.at(-1));
+    if (this.#unscanned === undefined) this.#unscanned = afterNewest;
+    else {
+      const deadline = performance.now() + SCAN_MS;
+      while (this.#hasUnscanned() && performance.now() < deadline) {
+        this.#unscanned = await scan(this.#unscanned);
+      }
+    }
+    this.isSearching = this.#hasUnscanned();
   }
+
+  #hasUnscanned() {
+    return this.#unscanned !== null && this.#unscanned[0] >= (this.next?.[0] ?? 0);
+  }
+
+  #ask(name, before = null) {
+    return call(name, { ...this.filter, before: JSON.stringify(before) });
+  }
+}
+
+export class StreamList {
+  #slots = slotsOf(document.querySelector("nav"));
+  #rows = new Map();
+  #selected = null;
+  #isPointedAt = false;
+  /** The page that the user has asked for, and the last one that loaded. */
+  #wanted;
+  #shown = null;
+  #refresh;
+
+  /** `refresh` asks for a `load` soon. */
+  constructor(refresh) {
+    const { list, search, state, newer, older } = this.#slots;
+    const turnTo = (filter, trail) => {
+      this.#wanted = new ListPage(filter, trail);
+      refresh();
+    };
+    this.#refresh = refresh;
+    this.#wanted = new ListPage(recall("filter") ?? { search: "", state: "" });
+    search.value = this.#wanted.filter.search;
+    state.value = this.#wanted.filter.state;
+    search.oninput = state.oninput = () => {
+      turnTo({ search: search.value.trim(), state: state.value });
+      remember("filter", this.#wanted.filter);
+    };
+    onPress(newer, () => turnTo(this.#shown.filter, this.#shown.trail.slice(0, -1)));
+    onPress(older, () => turnTo(this.#shown.filter, [...this.#shown.trail, this.#shown.next]));
+    useArrowKeys(list, () => this.#links(), ["ArrowUp", "ArrowDown"]);
+    list.addEventListener("focusin", () => this.#mark());
+    list.onpointerenter = () => (this.#isPointedAt = true);
+    list.onpointerleave = () => {
+      this.#isPointedAt = false;
+      refresh();
+    };
+  }
+
+  async load() {
+    const page = this.#wanted;
+    await page.load();
+    if (page !== this.#wanted) return;
+    if (page !== this.#shown) {
+      this.#shown = page;
+      for (const id of this.#rows.keys()) this.#remove(id);
+      this.#slots.scroller.scrollTop = 0;
+    }
+    const unlisted = this.#showRows(page.streams);
+    this.#showPager(page);
+    if (page.isSearching) this.#refresh();
+    // One at a time, since connections are few.
+    for (const row of unlisted) if (page === this.#wanted) await this.#reload(row);
+  }
+
+  select(id) {
+    this.#selected = id;
+    this.#mark();
+  }
+
+  focus(id) {
+    this.#rows.get(id)?.link.focus();
+  }
+
+  /** Returns the rows that stay although they are not among `streams`. */
+  #showRows(streams) {
+    const isHeld = this.#isPointedAt && this.#rows.size > 0;
+    const unlisted = new Map(this.#rows);
+    let waiting = 0;
+    for (const status of streams) {
+      unlisted.delete(status.stream_id);
+      const row = this.#rows.get(status.stream_id) ?? (isHeld ? null : this.#add(status));
+      if (row) fill(row, status);
+      else waiting += 1;
+    }
+    for (const [id, row] of unlisted) {
+      if (isHeld || id === this.#selected || row.link === document.activeElement) continue;
+      this.#remove(id);
+      unlisted.delete(id);
+    }
+    const more = waiting === PAGE_ROWS ? "+" : "";
+    setText(this.#slots.news, waiting ? `${waiting}${more} new` : "");
+    this.#mark();
+    return unlisted.values();
+  }
+
+  #showPager({ filter, trail, next, isSearching }) {
+    const { note, pager, page, newer, older } = this.#slots;
+    const isAll = !filter.search && !filter.state && !trail.length;
+    const absence = isAll ? "No streams yet." : "No stream matches.";
+    if (isSearching) setText(note, "Looking through older streams…");
+    else setText(note, this.#rows.size ? "" : absence);
+    pager.hidden = !next && !trail.length;
+    setText(page, `Page ${number(trail.length + 1)}`);
+    setEnabled(newer, trail.length > 0);
+    setEnabled(older, next !== null);
+  }
+
+  async #reload(row) {
+    let { status } = row;
+    const id = status.stream_id;
+    try {
+      if (!status.ended_at || id === this.#selected) status = (await call("status", { id })).stream;
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      status = { ...status, state: "gone", ended_at: status.ended_at ?? now() };
+    }
+    fill(row, status);
+  }
+
+  #add(status) {
+    const row = instantiate("row");
+    row.link.href = addressOf(status.stream_id);
+    const older = [...this.#rows.values()].filter((other) => newestFirst(status, other.status) < 0);
+    const [following] = older.sort((one, other) => newestFirst(one.status, other.status));
+    this.#slots.list.insertBefore(row.root, following?.root ?? null);
+    this.#rows.set(status.stream_id, row);
+    return row;
+  }
+
+  #remove(id) {
+    this.#rows.get(id).root.remove();
+    this.#rows.delete(id);
+  }
+
+  #links() {
+    return [...this.#slots.list.querySelectorAll("a")];
+  }
+
+  /** The list is one stop for Tab: the focused row, or else the selected or the first. */
+  #mark() {
+    const current = this.#rows.get(this.#selected)?.link;
+    const all = this.#links();
+    const stop = all.find((link) => link === document.activeElement) ?? current ?? all[0];
+    for (const link of all) {
+      link.tabIndex = link === stop ? 0 : -1;
+      link.ariaCurrent = link === current ? "true" : null;
+    }
+  }
+}
+
+function newestFirst(one, other) {
+  return other.created_at - one.created_at || (other.stream_id > one.stream_id ? 1 : -1);
+}
+
+function fill(row, status) {
+  const { title, model, reason, created_at: began, ended_at: ended } = status;
+  const id = shorten(status.stream_id);
+  row.status = status;
+  setText(row.title, title || id);
+  setState(row.state, status.state);
+  // Of a model's path, the end says the most.
+  setText(row.about, [title && id, model.split("/").at(-1)].filter(Boolean).join(" · "));
+  setText(row.age, age(now() - began));
+  setText(row.outcome, reason || counts(status));
+  row.outcome.classList.toggle("reason", reason !== "");
+  row.outcome.title = reason;
+  setText(row.duration, ended ? `took ${duration(ended - began)}` : "");
 }

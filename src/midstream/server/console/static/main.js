@@ -1,17 +1,16 @@
-// The page's course: get a token, keep the list current, and show the stream that the address names.
+// The page's course: get a token, keep the list current, and show the stream in the address.
 
-import { clearFailure, startSample } from "./actions.js";
-import { authorize, call } from "./api.js";
-import { onPress, setText } from "./dom.js";
-import { askForToken, findToken } from "./gate.js";
-import { addressOf, focusRow, select, showStreams } from "./list.js";
-import { poll } from "./polling.js";
+import { attempt, authorize, call, clearFailure, poll } from "./api.js";
+import { onPressOnce, setText } from "./dom.js";
+import { addressOf, StreamList } from "./list.js";
+import { askForToken, findToken } from "./session.js";
 import { StreamView } from "./stream.js";
 
 const main = document.getElementById("console");
 const detail = document.getElementById("detail");
 const outage = document.getElementById("outage");
 const sampleButton = document.getElementById("sample");
+const list = new StreamList(() => refreshList());
 
 let refreshList;
 let shown = null;
@@ -20,7 +19,7 @@ function navigate() {
   const id = new URLSearchParams(location.hash.slice(1)).get("stream") || null;
   if (id === (shown?.id ?? null)) return;
   const left = closeStream();
-  select(id);
+  list.select(id);
   clearFailure();
   if (id !== null) {
     const stop = new AbortController();
@@ -29,7 +28,7 @@ function navigate() {
   // On a narrow screen the list and the stream take turns, and the focus must follow.
   if (document.activeElement.checkVisibility() && document.activeElement !== document.body) return;
   if (shown) shown.view.focus();
-  else focusRow(left);
+  else list.focus(left);
 }
 
 function closeStream() {
@@ -41,8 +40,7 @@ function closeStream() {
 }
 
 async function playSample() {
-  const id = await startSample();
-  if (!id) return;
+  const { stream_id: id } = await call("sample", {}, "POST");
   location.hash = addressOf(id);
   navigate();
   shown.view.focus();
@@ -59,8 +57,7 @@ async function run(token) {
   const { signal } = session;
   const loadList = async () => {
     try {
-      const { streams, more } = await call("streams");
-      showStreams(streams, more);
+      await list.load();
       setText(outage, "");
     } catch (error) {
       setText(outage, error.status === 401 ? "" : `${error.message} Trying again…`);
@@ -80,8 +77,9 @@ async function run(token) {
 }
 
 document.getElementById("unstarted").remove();
-onPress(sampleButton, playSample);
-onPress(document.querySelector("#welcome button"), playSample);
+for (const button of [sampleButton, document.querySelector("#welcome button")]) {
+  onPressOnce(button, () => attempt("start the sample", playSample));
+}
 
 let token = findToken() || (await askForToken(false));
 for (;;) {

@@ -1,16 +1,22 @@
 // The view of one stream: its connection and its polled status, joined to what draws them.
 
-import { cancel, download } from "./actions.js";
 import { AnswerView } from "./answer.js";
-import { call, now } from "./api.js";
+import { attempt, call, now, poll, request, sleep } from "./api.js";
 import { Connection, CUT_SECONDS } from "./connection.js";
-import { instantiate, onPress, setEnabled, setState, setText } from "./dom.js";
+import {
+  element,
+  instantiate,
+  onPress,
+  onPressOnce,
+  setEnabled,
+  setState,
+  setText,
+  useTabs,
+} from "./dom.js";
 import { EventsView } from "./events.js";
-import { age, counts, duration, number, shorten } from "./format.js";
-import { poll, sleep } from "./polling.js";
+import { age, counts, duration, fileName, number, shorten } from "./format.js";
 import { newProgress } from "./progress.js";
-import { recall, remember } from "./storage.js";
-import { useTabs } from "./tabs.js";
+import { recall, remember } from "./session.js";
 import { drawTimeline } from "./timeline.js";
 
 // Laying a long answer out again and again would only slow the reading of its backlog.
@@ -41,16 +47,19 @@ export class StreamView {
     this.#events = new EventsView(slots, schedule);
     this.#refresh = poll(() => this.#loadStatus(id), signal);
     this.#connect(id);
-    useTabs(slots.tabs, schedule);
+    useTabs(slots.tabs, recall("tab"), (tab) => {
+      remember("tab", tab);
+      schedule();
+    });
     addEventListener("resize", schedule, { signal });
 
     onPress(slots.cut, () => this.#connection.cut());
-    onPress(slots.download, () => download(id));
+    onPressOnce(slots.download, () => attempt("download the stream", () => download(this.#status)));
     onPress(slots.cancel, () => slots.dialog.showModal());
     onPress(slots.keep, () => slots.dialog.close());
     onPress(slots.confirm, () => {
       slots.dialog.close();
-      cancel(id).then(this.#refresh);
+      attempt("cancel the stream", () => call("cancel", { id }, "POST")).then(this.#refresh);
     });
   }
 
@@ -84,7 +93,7 @@ export class StreamView {
     try {
       this.#status = (await call("status", { id })).stream;
       this.#backlog ??= this.#status.events;
-      this.#wasRunning ||= this.#status.state === "running";
+      this.#wasRunning ||= !this.#status.ended_at;
     } catch (error) {
       this.#isGone = error.status === 404; // the page's banner tells of any other failure
     }
@@ -115,11 +124,14 @@ export class StreamView {
     slots.timeline.hidden = slots.content.hidden = !status;
     if (!status) return;
     drawTimeline(slots, status, progress, isDown);
-    const isReading = state === "live" && this.#backlog - progress.next > FAR_BEHIND;
+    const isReading = (state === "live" || state === "polling") && this.#backlog - progress.next > FAR_BEHIND;
     const reading = `Reading ${number(this.#backlog)} events…`;
     setText(slots.link, isReading ? reading : describeConnection(this.#connection));
     slots.link.classList.toggle("down", isDown);
-    setText(slots.problem, [progress.problem, progress.ending?.message].filter(Boolean).join(" "));
+    const { words = "", reason = "" } = progress.ending ?? {};
+    setText(slots.words, words);
+    setText(slots.cause, words.includes(reason) ? "" : `Cause: ${reason}`);
+    slots.problem.hidden = !words;
     if (isReading) return;
     if (!slots.answer.hidden) this.#answer.render(progress, this.#wasRunning);
     else if (!this.#isGone) this.#events.render(status, progress);
@@ -131,12 +143,25 @@ export class StreamView {
     setState(slots.state, state);
     const absence = this.#isGone ? "This stream is unknown, expired or deleted." : "Loading…";
     setText(slots.summary, status ? summarize(status, progress) : absence);
+    setText(slots.title, status?.title ?? "");
+    const isUnfinished = state === "running" || state === "queued";
+    if (isUnfinished) setText(slots.subject, [shorten(status.stream_id), status.title].join("\n"));
+    else slots.dialog.close();
     const focused = document.activeElement;
-    slots.cut.hidden = slots.cancel.hidden = state !== "running";
-    slots.download.hidden = !status?.events || state === "running";
+    slots.cut.hidden = slots.cancel.hidden = !isUnfinished;
+    slots.download.hidden = !status?.events || isUnfinished;
     setEnabled(slots.cut, this.#connection.state === "live");
     if (focused?.hidden) this.focus();
   }
+}
+
+async function download(status) {
+  const response = await request("recording", { id: status.stream_id });
+  const link = element("a");
+  link.download = fileName(status);
+  link.href = URL.createObjectURL(new Blob([await response.blob()]));
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
 function summarize(status, progress) {
@@ -152,6 +177,7 @@ function describeConnection({ state, progress, resumedAfter }) {
   if (state === "cut") return `Cut${place}. Resuming in ${CUT_SECONDS}\u00a0s`;
   if (state === "lost") return `Connection lost${place}. Trying again…`;
   if (state === "connecting") return "Connecting…";
+  if (state === "polling") return "Updated each second, to leave connections to other tabs";
   if (state !== "gone" && resumedAfter) return `Resumed by Last-Event-ID ${shorten(resumedAfter)}`;
   return state === "live" ? "Live" : "";
 }

@@ -1,9 +1,9 @@
 // The timeline: events over time, with the first token, gaps and every reader's reconnections.
 
-import { GAP, merge, timeOf } from "./activity.js";
 import { now } from "./api.js";
 import { element, setText } from "./dom.js";
 import { count, duration, number } from "./format.js";
+import { GAP, merge, timeOf } from "./progress.js";
 
 // The chart's own units, which it stretches to its box.
 const WIDTH = 1000;
@@ -49,7 +49,8 @@ export function drawTimeline(slots, status, progress, isDown) {
   const silent = silence >= GAP && `Silent for the last ${duration(Math.floor(silence))}`;
   caption(slots.firstToken, firstToken, "No first token");
   caption(slots.gaps, [describeGaps(activity), silent].filter(Boolean).join(". "), "No gaps");
-  caption(slots.resumes, describeResumes(resumes, start), "No reconnections");
+  const older = status.resume_count - status.resumes.length;
+  caption(slots.resumes, describeResumes(resumes, older, start), "No reconnections");
 }
 
 /** A running stream's axis grows in jumps, so that what is drawn stands still. */
@@ -84,12 +85,14 @@ function describeGaps({ gaps: [longest], gapCount }) {
   return gapCount === 1 ? `1 gap of ${length}` : `${count(gapCount, "gap")}, the longest ${length}`;
 }
 
-function describeResumes(resumes, start) {
+/** The server keeps the latest `resumes`, and only counts the `older` ones. */
+function describeResumes(resumes, older, start) {
   const last = resumes.at(-1);
   if (!last) return null;
-  const which = resumes.length === 1 ? "" : ", the last";
+  const total = resumes.length + older;
+  const which = total === 1 ? "" : ", the last";
   const when = `at ${duration(last.at - start)}, after event ${number(last.after)}`;
-  return `${count(resumes.length, "reconnection")}${which} ${when}`;
+  return `${count(total, "reconnection")}${which} ${when}`;
 }
 
 function caption(node, text, otherwise) {

@@ -1,10 +1,26 @@
-// Where the token comes from: the address, this tab's storage, or the user.
+// What outlives a reload, the token above all. It is this tab's alone, and goes with it.
 
 import { setText } from "./dom.js";
-import { recall, remember } from "./storage.js";
 
-const gate = document.getElementById("gate");
-const input = gate.querySelector("input");
+// Consoles behind different prefixes share an origin.
+const keyOf = (name) => `midstream:${location.pathname}:${name}`;
+
+export function recall(name) {
+  try {
+    return JSON.parse(sessionStorage.getItem(keyOf(name)));
+  } catch {
+    return null;
+  }
+}
+
+export function remember(name, value) {
+  try {
+    sessionStorage.removeItem(keyOf(name));
+    if (value) sessionStorage.setItem(keyOf(name), JSON.stringify(value));
+  } catch {
+    // Storage is full or forbidden, so a reload begins afresh.
+  }
+}
 
 /** The token, if there is one. It is taken out of the address and the tab's history. */
 export function findToken() {
@@ -16,6 +32,8 @@ export function findToken() {
 
 /** Shows the form, and resolves to what the user enters. */
 export function askForToken(wasRefused) {
+  const gate = document.getElementById("gate");
+  const input = gate.querySelector("input");
   remember("token", null);
   const refusal =
     "The server refused that token. Unless --token is set, each start makes a new one.";
