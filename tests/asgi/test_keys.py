@@ -5,8 +5,10 @@ import json
 
 import pytest
 
-from midstream.asgi import Resumable
+from midstream import StoreFull
+from midstream.asgi import Resumable, ResumableAgent
 from midstream.hub import Hub, Observer
+from midstream.hub.interface import session_of
 from midstream.sse.wire import generate_key
 from tests.asgi.support import FINISH, SSE, App, Call
 from tests.support.faults import Faults
@@ -203,7 +205,7 @@ async def test_an_answer_that_is_no_stream_frees_the_key_and_counts_as_no_stream
 
 
 async def test_those_who_wait_get_an_error_if_the_first_ones_worker_dies(shared_store_url):
-    dying, route = Hub(shared_store_url, lease=0.5), Slow()
+    dying, route = Hub(shared_store_url, lease=0.5), Slow(b"data: a\n\n", FINISH)
     faults = Faults(dying)
     async with dying, Hub(shared_store_url, lease=0.5) as hub:
         first = post(Resumable(route, dying), ANN)
@@ -213,7 +215,9 @@ async def test_those_who_wait_get_an_error_if_the_first_ones_worker_dies(shared_
         waiting = await post(Resumable(route, hub), ANN)
 
         assert (waiting.error, route.calls) == ("stream_failed", 1)
-        assert (await first).error == "stream_failed"
+        await eventually(lambda: not dying._sessions[asyncio.get_running_loop()]._appenders)
+        route.may_answer.set()
+        assert (await first).data == ["a"]  # its own client is still served, without the store
 
 
 async def test_a_look_up_finds_the_stream_pending_and_then_answered(hubs, own):
@@ -342,3 +346,70 @@ async def test_a_key_adds_one_commit_before_the_first_event_and_no_key_none(own)
 
     assert await commits({}) == ["create", "write"]
     assert await commits(own) == ["create", "bind", "write"]
+
+
+@pytest.mark.parametrize(
+    "wrap", [ResumableAgent, lambda *given: Resumable(*given, owner=lambda scope: scope["user"])]
+)
+async def test_a_request_that_ran_without_a_reservation_is_not_unused(hubs, own, wrap):
+    app = wrap(route := quick(b"{}", FINISH, headers=JSON), hubs[0])
+    assert (await post(app, own)).status == 200
+
+    asked = await Call(app, "midstream=key&midstream_age=0", headers=own, user="ann")
+
+    assert (asked.error, route.calls) == ("unknown_stream", 1)
+
+
+@pytest.mark.parametrize("headers", [ANN, {"Idempotency-Key": generate_key()}])
+async def test_a_repeat_that_meets_a_full_store_does_not_run_again(hub, headers):
+    async def refuse(creation):
+        raise StoreFull
+
+    app = Resumable(route := quick(), hub)
+    await post(app, headers)
+    (await session_of(hub)).store.create = refuse
+
+    repeat = await post(app, headers)
+
+    assert (repeat.status, repeat.error, route.calls) == (503, "store_unavailable", 1)
+
+
+async def test_a_route_that_ignores_a_cut_body_has_run(hubs, own):
+    may_answer = asyncio.Event()
+
+    async def route(scope, receive, send):
+        await may_answer.wait()
+        await send({"type": "http.response.start", "status": 201})
+        await send({"type": "http.response.body"})
+
+    app = Resumable(route, hubs[0])
+    cut = Call(app, method="POST", headers=own, body=[])
+    cut.upload(b"half", more=True)
+    cut.incoming.put_nowait({"type": "http.disconnect"})
+    await eventually(cut.incoming.empty)
+    may_answer.set()
+    await cut
+
+    assert (await look_up(app, own)).error == "key_answered"
+
+
+async def test_a_stream_belongs_to_the_user_whom_its_route_signed_in(hub, own):
+    async def route(scope, receive, send):
+        scope["session"]["user"] = "ann"
+        await App(b"data: private\n\n", FINISH)(scope, receive, send)
+
+    app = Resumable(route, hub, owner=lambda scope: scope["session"].get("user"))
+    first = await post(app, own, session={})
+
+    assert (await Call(app, first.location, session={"user": "bob"})).status == 404
+    assert (await Call(app, first.location, session={})).status == 404
+    assert (await Call(app, first.location, session={"user": "ann"})).data == ["private"]
+    assert (await Call(app, first.location, headers=own, session={})).data == ["private"]
+
+
+async def test_a_middleware_inside_another_on_the_same_hub_keeps_its_own_marks(hubs, own):
+    app = Resumable(Resumable(route := quick(), hubs[0]), hubs[0])
+
+    first, repeat, found = await post(app, own), await post(app, own), await look_up(app, own)
+
+    assert (first.data, repeat.body, found.body, route.calls) == (["a"], first.body, first.body, 1)

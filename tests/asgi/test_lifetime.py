@@ -1,6 +1,7 @@
 """How long the app runs, and how its stream ends."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from fastapi import BackgroundTasks, FastAPI
@@ -459,3 +460,34 @@ async def test_a_flood_without_events_lets_other_tasks_run(hub):
     counting.cancel()
 
     assert call.data == ["a"]
+
+
+async def test_a_request_that_is_cancelled_before_its_first_event_ends_whatever_the_app_does(hub):
+    began = asyncio.Event()
+
+    async def route(scope, receive, send):
+        await send(START)
+        began.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    call = Call(Resumable(route, hub))
+    await began.wait()
+    call.task.cancel()
+
+    done, _ = await asyncio.wait([call.task], timeout=20)
+    assert done
+
+
+async def test_a_stalled_first_client_counts_as_gone():
+    route = App(b"data: a\n\n")
+    async with Hub(stall_timeout=0.3) as hub:
+        first = await Call(Resumable(route, hub, abandon_after=0.01)).received(1)
+        first.accepting.clear()
+        route.say(b"data: b\n\n")
+
+        await asyncio.wait_for(route.told_to_stop.wait(), 20)
+
+        assert not first.task.done()
+        first.accepting.set()
+        assert (await first).error == "reader_dropped"

@@ -140,3 +140,24 @@ async def test_an_open_reader_that_is_no_longer_allowed_gets_nothing_more(then):
             assert b": end" not in tab.body
         await topic.cancel()
         assert (await phone).error == "stream_cancelled"
+
+
+async def test_stopping_by_key_reaches_a_route_that_is_still_preparing():
+    app, preparing, prepared = FastAPI(), asyncio.Event(), asyncio.Event()
+    own = {"Idempotency-Key": generate_key(), "Content-Length": "0"}
+
+    @app.post("/")
+    async def ask(request: Request):
+        preparing.set()
+        await prepared.wait()
+        return await start_topic(request, hub.topic("chat"), Endless("a"))
+
+    async with Hub() as hub:
+        app.add_middleware(Resumable, hub=hub)
+        first = Call(app, method="POST", headers=own)
+        await preparing.wait()
+        await Call(app, "midstream=key&midstream_stop=1", headers=own)
+        prepared.set()
+        await first
+
+        assert [status.state for status in await hub.streams(topic="chat")] == ["cancelled"]

@@ -4,7 +4,9 @@ import pytest
 
 from midstream import StreamEnded, StreamFailed, UnknownStream
 from midstream.hub import Hub, State
+from midstream.sse import decode
 from tests.hub.support import Endless, collect, items, write
+from tests.support.models import chat_frames, responses_frames
 from tests.support.waiting import eventually
 
 
@@ -207,3 +209,23 @@ async def test_a_source_that_awaits_something_cancelled_has_failed(hub, caplog):
 
     assert "source failed" in str(error)
     assert "CancelledError" in caplog.text
+
+
+async def test_an_answer_that_arrived_whole_is_stored_whole_though_the_hub_closes(shared_store_url):
+    frames = chat_frames(["word"] * 380)
+    async with Hub(shared_store_url) as hub:
+        stream_id = await hub.start(source := Endless(b"".join(frames)), encoded=True)
+        await asyncio.sleep(0)
+        assert not source.waiting.is_set()
+
+    async with Hub(shared_store_url) as hub:
+        status = await hub.status(stream_id)
+        assert (status.state, status.events) == ("completed", len(frames))
+
+
+async def test_an_answer_whose_last_event_is_too_large_is_not_whole():
+    first, *_, last = [event.data for event in decode(responses_frames(["x" * 2000]))]
+    async with Hub(max_event_bytes=1000) as hub:
+        seen, error = await collect(hub.events(await hub.start(items(first, last))))
+
+    assert (seen, type(error)) == ([first], StreamFailed)

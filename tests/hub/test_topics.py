@@ -339,3 +339,14 @@ async def test_an_encoded_source_is_cut_anywhere_and_not_encoded_again(hub):
 def test_a_name_that_cannot_be_stored_is_refused(name):
     with pytest.raises(InvalidField, match="topic's name"):
         Hub().topic(name)
+
+
+async def test_an_on_end_may_start_the_next_stream(hub):
+    topic, started = hub.topic("chat"), []
+
+    async def go_on(status):
+        started.append(await topic.start(Endless("b")))
+
+    await topic.start(items("a"), on_end=go_on)
+
+    assert await eventually(lambda: started, timeout=8) == [await topic.current()]

@@ -99,7 +99,7 @@ class ResumableAgent:
         self._max_request_bytes = max_request_bytes
         options = Options(include, owner, abandon_after, max_readerless, shutdown_grace)
         self._plain = Plan(app, replace_ids=True)
-        self._dispatcher = Dispatcher(self._plain, hub, options, app, self._respond)
+        self._dispatcher = Dispatcher(app, hub, options, None, self._respond)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dispatcher = self._dispatcher

@@ -11,7 +11,7 @@ so it cannot say "unused" merely because it looks different from the request, as
 
 import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -29,9 +29,13 @@ from midstream.asgi.messages import (
     sent_at,
 )
 from midstream.errors import InvalidStore, StoreUnavailable
+from midstream.formats import Audience
 from midstream.hub import Reply, State
 from midstream.hub.interface import (
+    ABANDONED,
     CANCELLED,
+    REFUSABLE,
+    SHUT_DOWN,
     UNUSED,
     WITHDRAWN,
     Appender,
@@ -43,6 +47,7 @@ from midstream.hub.interface import (
     key_name,
     located,
     plain_reply,
+    refusal,
     unknown,
     unused_key,
 )
@@ -55,6 +60,7 @@ _HANDED_ON = "handed-on"  # the app answered with a hub's reply, so it knows the
 
 # How long a repeat or a look-up waits for the app's answer before it says that there is none yet.
 _MOMENT = 0.5
+_LONG_MOMENT = 5.0
 
 
 @dataclass(frozen=True)
@@ -66,13 +72,18 @@ class RequestKey:
     own_name: str | None  # only a key of our clients has one
 
     @classmethod
-    async def of(cls, text: str, scope: Scope, owner: access.Owner | None) -> "RequestKey | None":
-        """`None` where the key could be guessed and the sender is not known."""
+    async def of(
+        cls, text: str, scope: Scope, owner: access.Owner | None, depth: int
+    ) -> "RequestKey | None":
+        """`None` where the key could be guessed and the sender is not known.
+
+        `depth` keeps the marks of a middleware apart from those of another around it.
+        """
         identity = await access.identify(owner, scope)
         query = own_query(scope.get("query_string", b""))
-        request = text, identity, header(scope, b"host"), scope["path"], query
+        request = text, depth, identity, header(scope, b"host"), scope["path"], query
         if wire.is_client_key(text):
-            return cls(text, key_name("request", request), key_name("arrival", text))
+            return cls(text, key_name("request", request), _own_name(text, depth))
         if owner is not None and identity is not None:
             return cls(text, key_name("request", request, scope["method"]), None)
         if access.credentials(scope) is None:
@@ -82,19 +93,52 @@ class RequestKey:
         return cls(text, key_name("request", request, scope["method"], headers), None)
 
 
+def _own_name(text: str, depth: int) -> str:
+    return key_name("arrival", text, depth)
+
+
 class Reservation:
-    """The stream of a request that has bound its key, before the app has answered."""
+    """The stream of a request that has bound its key, before the app has answered.
+
+    It has a writer from the start, so it is not `queued` as a job's is. Its meta says `pending`.
+    """
 
     def __init__(self, session: Session, appender: Appender, key: RequestKey, headers: Headers):
         self.session = session
         self.appender = appender
-        self.headers = headers  # for the response
+        self._headers = headers
         self._key = key
 
-    async def answered(self, status: int, *, by_hub: bool = False) -> None:
+    @property
+    def is_lost(self) -> bool:
+        """Whether the store has failed it, as opposed to somebody's wish that it stop."""
+        return self.appender.ending not in (None, CANCELLED, ABANDONED, SHUT_DOWN)
+
+    async def begin(self, owner: access.Owner | None, scope: Scope) -> Headers:
+        """The app answers with this stream. Returns the headers that bind it to its client."""
+        appender = self.appender
+        appender.describe(pending=False)
+        if owner is not None:
+            ownership, _ = await access.claim(owner, scope, appender.stream_id)
+            # The route has signed its user in. A client that never got that response has its key.
+            if ownership and ownership["owner"] != appender.meta.get("owner"):
+                key_pass = access.key_pass(scope, appender.stream_id)
+                appender.describe(at_once=True, **ownership, **key_pass)
+        return self._headers
+
+    async def answered(self, status: int) -> None:
         """The app's answer is not this stream. Await this before the client can see the answer."""
-        ending = Ending(State.FAILED, wire.KEY_ANSWERED, _answered(str(status)))
-        await self._give_up(_HANDED_ON if by_hub else str(status), ending)
+        await self._give_up(str(status), _answered_ending(str(status)))
+
+    async def handed_on(self, headers: Mapping[str, str]) -> None:
+        """The app answers with a hub's reply, whose stream is stopped if this one was."""
+        was_cancelled = self.appender.ending == CANCELLED
+        await self._give_up(_HANDED_ON, _answered_ending("200"))
+        stream_id = headers.get(wire.LOCATION_HEADER.lower(), "").rpartition("=")[2]
+        with suppress(StoreUnavailable, InvalidStore):
+            stream = await _stream_named(self.session, stream_id) if was_cancelled else None
+            if stream and stream.record.topic:
+                await stream.end(CANCELLED)
 
     async def never_arrived(self) -> None:
         """The request was cut before the app had all of it."""
@@ -164,19 +208,28 @@ async def reserve(
             digest.on_done = lambda value: appender.describe(digest=value, at_once=True)  # noqa: B023
             return Reservation(session, appender, key, headers)
         if mark in (UNUSED, WITHDRAWN):
-            return error_reply(409, "key_withdrawn", "The client has given up on this request.")
+            return _withdrawn()
         stream = await _stream_named(session, mark)
         if stream is not None and not stream.meta.get("hidden"):
-            await incoming.read_body(keep=False)
-            if digest.value is None:
-                break
-            if (reply := await _join(stream, digest.value, scope)) is not None:
-                return reply
-            (mark,) = await session.keys.bound(key.name)
+            try:
+                await incoming.read_body(keep=False)
+                if digest.value is None:
+                    break
+                if (reply := await _join(stream, key, digest.value, scope)) is not None:
+                    return reply
+                (mark,) = await session.keys.bound(key.name)
+            except REFUSABLE as error:
+                return refusal(error, session.limits, Audience())
             if mark != _HANDED_ON or not is_small:
                 return error_reply(409, wire.KEY_ANSWERED, _answered(mark))
         expected = mark
     return None
+
+
+async def note_arrival(session: Session, text: str, depth: int) -> Reply | None:
+    """Mark a client's key whose request gets no reservation, or refuse one that is barred."""
+    arrival = await session.keys.bind(_own_name(text, depth), None, _ARRIVED)
+    return None if arrival == _ARRIVED else _withdrawn()
 
 
 async def look_up(session: Session, key: RequestKey, scope: Scope) -> Reply | None:
@@ -230,12 +283,14 @@ async def _bind(
     return arrival[0] if arrival and arrival[0] != _ARRIVED else mark
 
 
-async def _join(stream: Stream, digest: str, scope: Scope) -> Reply | None:
+async def _join(stream: Stream, key: RequestKey, digest: str, scope: Scope) -> Reply | None:
     """The answer to a repeat, or `None` if the first request's answer turns out to be no stream."""
     moment = _moment(stream.session)
     deadline = monotonic() + stream.session.limits.heartbeat
     if _is_pending(stream):
-        stream = await stream.after_news(moment)
+        # Our clients outlast a proxy's timeout, and can still be handed on while they wait.
+        patience = min(_LONG_MOMENT, stream.session.limits.heartbeat) if key.own_name else moment
+        stream = await stream.after_news(patience)
     # A large body may still be on its way to the app.
     while not (stream.meta.get("digest") or stream.record.ending) and monotonic() < deadline:
         await asyncio.sleep(moment / 10)
@@ -267,3 +322,11 @@ def _moment(session: Session) -> float:
 def _answered(mark: str | None) -> str:
     status = f" with status {mark}" if mark and mark.isdigit() else ""
     return f"The request with this key was answered{status}, not with a stream."
+
+
+def _answered_ending(status: str) -> Ending:
+    return Ending(State.FAILED, wire.KEY_ANSWERED, _answered(status))
+
+
+def _withdrawn() -> Reply:
+    return error_reply(409, "key_withdrawn", "The client has given up on this request.")

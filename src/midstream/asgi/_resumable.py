@@ -48,7 +48,7 @@ class Resumable:
         self.app = app
         options = Options(include, owner, abandon_after, max_readerless, shutdown_grace)
         plan = Plan(app, replace_ids, on_own_ids=cache(partial(logger.warning, _OWN_IDS)))
-        self._dispatcher = Dispatcher(plan, hub, options)
+        self._dispatcher = Dispatcher(app, hub, options, plan)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._dispatcher(scope, receive, send)

@@ -78,14 +78,18 @@ async def claim(owner: Owner | None, scope: Scope, stream_id: str) -> tuple[Meta
     return {"owner": "passes", "passes": [_seal(stream_id, each) for each in passes]}, headers
 
 
+def key_pass(scope: Scope, stream_id: str) -> Meta:
+    """What lets a client in by its key alone, if the request has one of our clients' keys."""
+    return {"passes": [_seal(stream_id, each) for each in _passes(scope, [])]}
+
+
 async def may_read(owner: Owner | None, scope: Scope, stream_id: str, meta: Meta) -> bool:
-    if "passes" in meta:
-        accepted, shown = meta["passes"], _passes(scope, _cookies_in(headers_of(scope)))
-    elif meta.get("owner"):
-        identity = await identify(owner, scope)
-        accepted, shown = [meta["owner"]], [] if identity is None else [identity]
-    else:
+    if not meta.get("owner"):
         return True
+    accepted = [meta["owner"], *meta.get("passes", ())]
+    shown = _passes(scope, _cookies_in(headers_of(scope))) if "passes" in meta else []
+    if (identity := await identify(owner, scope)) is not None:
+        shown.append(identity)
     seals = [_seal(stream_id, each) for each in shown]
     return any(hmac.compare_digest(stored, seal) for stored in accepted for seal in seals)
 

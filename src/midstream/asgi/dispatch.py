@@ -4,7 +4,6 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeAlias
 
 from midstream.asgi import _asking_once, access
@@ -47,6 +46,8 @@ from midstream.sse import wire
 
 logger = logging.getLogger("midstream.asgi")
 
+_SEEN_BY = "midstream.seen_by"
+
 Respond: TypeAlias = Callable[[Scope, Target, Stream], Awaitable[Reply]]
 
 
@@ -72,23 +73,24 @@ async def resume_or_cancel(scope: Scope, target: Target, stream: Stream) -> Repl
 class Dispatcher:
     """The ASGI app inside both middlewares and the server.
 
-    A request that may begin a stream goes to `exchange` with `plan`, or to `call` if that is given,
-    which chooses a plan itself. `respond` answers one that names a stream, and may raise one of
+    A request that may begin a stream goes through an exchange with `plan`. Without one it goes
+    straight to `app`, and the caller passes those that it takes to `exchange` itself. `respond`
+    answers a request that names a stream which its sender may read, and may raise one of
     `REFUSABLE`.
     """
 
     def __init__(
         self,
-        plan: Plan,
+        app: App,
         hub: Hub,
         options: Options,
-        call: App | None = None,
+        plan: Plan | None,
         respond: Respond = resume_or_cancel,
     ) -> None:
         self.hub = hub
         self.options = options
-        self._app = plan.app
-        self._call: App = call or partial(self.exchange, plan)
+        self._app = app
+        self._plan = plan
         self._respond = respond
         self._running = Running(options.abandon_after, options.max_readerless)
 
@@ -108,8 +110,12 @@ class Dispatcher:
         elif (target := find_target(scope)) and (reply := await self._answer(scope, target)):
             hide_stream_id(scope)
             await deliver(reply, scope, receive, send)
-        elif scope["method"] not in ("HEAD", "OPTIONS") and self.includes(scope):
-            await self._call(scope, receive, send)
+        elif scope["method"] in ("HEAD", "OPTIONS") or not self.includes(scope):
+            await self._app(scope, receive, send)
+        elif self._plan is not None:
+            await self.exchange(self._plan, scope, receive, send)
+        elif (text := _key_in(scope)) and (reply := await self._note_arrival(text, scope)):
+            await deliver(reply, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -129,8 +135,11 @@ class Dispatcher:
     async def exchange(self, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
         """Call the app, unless the request repeats one that has a stream."""
         incoming, reservation = Incoming(receive), None
-        if (text := header(scope, b"idempotency-key")) and (key := await self._key(text, scope)):
-            outcome = await self._reserve(key, plan, scope, incoming)
+        if text := _key_in(scope):
+            if (key := await self._key(text, scope, self._depth(scope))) is None:
+                outcome: Reservation | Reply | None = await self._note_arrival(text, scope)
+            else:
+                outcome = await self._reserve(key, plan, scope, incoming)
             if isinstance(outcome, Reply):
                 await deliver(outcome, scope, receive, send)
                 return
@@ -140,12 +149,16 @@ class Dispatcher:
         owner, running = self.options.owner, self._running
         await Exchange(self.hub, owner, running, plan, scope, incoming, send, reservation).run()
 
-    async def _key(self, text: str, scope: Scope) -> RequestKey | None:
-        # With these methods, our clients name an earlier request, as they do to a topic's route.
-        if wire.is_client_key(text) and scope["method"] in ("GET", "DELETE"):
-            return None
+    def _depth(self, scope: Scope) -> int:
+        """How many other middlewares have seen this request's key before."""
+        seen_by: list[Dispatcher] = scope.setdefault(_SEEN_BY, [])
+        if self not in seen_by:
+            seen_by.append(self)
+        return seen_by.index(self)
+
+    async def _key(self, text: str, scope: Scope, depth: int) -> RequestKey | None:
         try:
-            return await RequestKey.of(text, scope, self.options.owner)
+            return await RequestKey.of(text, scope, self.options.owner, depth)
         except Exception:  # it is written for routes that stream, and this one may not
             logger.exception("The owner function raised, so a request's key does not count")
             return None
@@ -153,18 +166,26 @@ class Dispatcher:
     async def _reserve(
         self, key: RequestKey, plan: Plan, scope: Scope, incoming: Incoming
     ) -> Reservation | Reply | None:
+        session, owner = None, self.options.owner
         try:
-            session, owner = await session_of(self.hub), self.options.owner
-            return await _asking_once.reserve(
-                session, key, owner, scope, incoming, plan.meta_for(scope)
-            )
-        except REFUSABLE as error:
-            is_outage = isinstance(error, StoreUnavailable | InvalidStore)
-            if not is_outage or incoming.body_was_dropped:
-                return refusal(error, limits_of(self.hub), audience(scope))
-            logger.error("A request's key cannot be kept: %s", error)
-            # A look-up would take a request without a mark for one that never arrived.
-            return unused_key(503) if key.own_name else None
+            session = await session_of(self.hub)
+            meta = plan.meta_for(scope)
+            return await _asking_once.reserve(session, key, owner, scope, incoming, meta)
+        except (StoreUnavailable, InvalidStore) as error:
+            # A store that is full or locked can still say that this is a repeat.
+            with suppress(StoreUnavailable, InvalidStore):
+                if session is not None and await session.keys.bound(key.name) != [None]:
+                    return refusal(error, limits_of(self.hub), Audience())
+            return _unmarked(key.text, error)
+
+    async def _note_arrival(self, text: str, scope: Scope) -> Reply | None:
+        if not wire.is_client_key(text):
+            return None
+        depth = self._depth(scope)
+        try:
+            return await _asking_once.note_arrival(await session_of(self.hub), text, depth)
+        except (StoreUnavailable, InvalidStore) as error:
+            return _unmarked(text, error)
 
     async def _answer(self, scope: Scope, target: Target) -> Reply | None:
         """The response to a request that names a stream, or `None` if that is up to the app."""
@@ -191,7 +212,8 @@ class Dispatcher:
         if not self.includes(original):
             return None
         text = header(scope, b"idempotency-key") or ""
-        if not (wire.is_client_key(text) and (key := await self._key(text, original))):
+        depth = self._depth(scope)
+        if not (wire.is_client_key(text) and (key := await self._key(text, original, depth))):
             raise unknown(wire.BY_KEY)
         try:
             session = await session_of(self.hub)
@@ -217,3 +239,16 @@ class Dispatcher:
             return message
 
         return notice
+
+
+def _key_in(scope: Scope) -> str | None:
+    text = header(scope, b"idempotency-key")
+    # With these methods, our clients name an earlier request, as they do to a topic's route.
+    is_look_up = text and wire.is_client_key(text) and scope["method"] in ("GET", "DELETE")
+    return None if is_look_up else text
+
+
+def _unmarked(key: str, error: Exception) -> Reply | None:
+    """A look-up would take a request without a mark for one that never arrived, so refuse that."""
+    logger.error("A request's key cannot be kept: %s", error)
+    return unused_key(503) if wire.is_client_key(key) else None

@@ -146,6 +146,7 @@ class Exchange:
     _settling: asyncio.TimerHandle | None = None
     # The request's task raises it. In a task of its own, a `SystemExit` would stop the loop.
     _error: BaseException | None = None
+    _is_stopped = False  # the server has cancelled the request, or opening the stream has raised
     _has_location = False  # the client was sent ours
     _body_is_whole = False
     _at_line_start = True
@@ -213,6 +214,7 @@ class Exchange:
             raise self._error
 
     async def _stop(self) -> None:
+        self._is_stopped = True
         if self._appender is not None:
             self._appender.break_off(SHUT_DOWN)
         tasks = [task for task in (self._app_task, self._serving) if task is not None]
@@ -235,11 +237,8 @@ class Exchange:
         if self._serving is not None:
             self._interrupt.fire()
             self._first_event.set()
-        if self._phase is Phase.ASKING and not incoming.body_is_whole:
+        if self._phase is Phase.ASKING and not (self._outlives_client and incoming.body_is_whole):
             incoming.release()
-            self._outlives_client = False
-            if (reservation := self._take_reservation()) is not None:
-                await reservation.never_arrived()
         elif self._phase in (Phase.ASKING, Phase.PASSING, Phase.HANDED_BACK):
             self._go_on_alone()
 
@@ -261,17 +260,19 @@ class Exchange:
         try:
             cookies = await self._open()
         except Exception:
+            self._is_stopped = True
             self._app_task.cancel()
             raise
         if self._appender is None:
             return True
         reply = self._session.stream_of(self._appender).reply(0, audience(self._request))
         connect(reply, self._scope, self._interrupt, self._request_task)
-        is_whole = False
-        if not self._incoming.client_gone:
-            self._has_location = True
-            with suppress(OSError):
-                await self._client(self._first_start(reply, self._appender.stream_id, cookies))
+        reply.outlet.stalled = self._go_on_alone
+        is_whole, self._has_location = False, not self._incoming.client_gone
+        with suppress(OSError):
+            # Also to a client that has left, since middleware further out expects a response.
+            await self._client(self._first_start(reply, self._appender.stream_id, cookies))
+            if self._has_location:
                 async with self._interrupt:
                     is_whole = await send_chunks(reply.body, self._client)
         if self._phase is Phase.HANDED_BACK:
@@ -288,7 +289,8 @@ class Exchange:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEADER_WAIT):
                     await self._first_event.wait()
-        headers = self._reservation.headers if self._reservation else []
+        reservation = self._reservation
+        headers = await reservation.begin(self._owner, self._request) if reservation else []
         is_wanted = self._outlives_client or not self._incoming.client_gone
         if self._appender is None and is_wanted and not self._has_own_ids():
             try:
@@ -299,9 +301,8 @@ class Exchange:
             await self._hand_back()
         else:
             self._appender.began_at = monotonic()
-            if self._reservation is not None:
-                self._appender.describe(pending=False, kind=self._recorder.intake.judge.format.kind)
-            self._recorder.attach(self._appender)
+            if reservation is not None:
+                self._appender.describe(kind=self._recorder.intake.judge.format.kind)
             self._phase = Phase.AWAITING
         self._opened.set()
         return headers
@@ -318,8 +319,16 @@ class Exchange:
     def _adopt(self, session: Session, appender: Appender) -> None:
         self._session, self._appender = session, appender
         self._running.add(appender)
-        appender.on_stop = self._incoming.release
+        appender.on_stop = self._stream_stopped
         if not appender.accepting:
+            self._stream_stopped()
+
+    def _stream_stopped(self) -> None:
+        reservation = self._reservation if self._phase is Phase.ASKING else None
+        if reservation is not None and reservation.is_lost and not self._incoming.client_gone:
+            self._take_reservation()  # the request goes on as though it had no key
+            self._outlives_client = self._plan.is_kept
+        else:
             self._incoming.release()
 
     def _first_start(self, reply: Reply, stream_id: str, cookies: Headers) -> Message:
@@ -363,9 +372,7 @@ class Exchange:
             await self._send(message)
         elif phase is Phase.HANDED_BACK:
             await self._pass_on(message)
-        elif phase is Phase.OPENING or (
-            phase is Phase.AWAITING and self._recorder.appender.accepting
-        ):
+        elif phase is Phase.OPENING or (phase is Phase.AWAITING and self._is_accepting()):
             await self._hold_back(message)
         else:
             await self._refuse()
@@ -386,8 +393,8 @@ class Exchange:
                 self._begin_opening(message)
                 return
             self._phase = Phase.PASSING
-            if (reservation := self._take_reservation()) is not None:
-                await asyncio.shield(reservation.answered(message["status"], by_hub=by_hub))
+            if self._reservation is not None:
+                await asyncio.shield(self._give_up_key(message if by_hub else message["status"]))
             if self._incoming.client_gone:
                 self._go_on_alone()
         await self._client(message)
@@ -423,6 +430,9 @@ class Exchange:
                 sent[:] = tail  # the rest was pings
             self._preamble_limit = 2 * len(sent) + _PREAMBLE_BYTES
 
+    def _is_accepting(self) -> bool:
+        return self._appender is not None and self._appender.accepting
+
     def _has_first_event(self) -> bool:
         """Or else an end without one."""
         return bool(self._recorder.frames or self._recorder.intake.fault or self._body_is_whole)
@@ -436,8 +446,8 @@ class Exchange:
         return bool(intake.own_ids)
 
     async def _leave_awaiting(self) -> None:
-        recorder = self._recorder
-        if self._phase is not Phase.AWAITING or not self._has_first_event():
+        recorder, appender = self._recorder, self._appender
+        if self._phase is not Phase.AWAITING or appender is None or not self._has_first_event():
             return
         self._opened.clear()  # any other `send` must wait meanwhile
         try:
@@ -445,10 +455,11 @@ class Exchange:
                 await self._hand_back()
                 return
             if self._plan.before_first_event is not None and recorder.frames:
-                await self._plan.before_first_event(recorder.appender, recorder.frames[0])
+                await self._plan.before_first_event(appender, recorder.frames[0])
         finally:
             self._opened.set()
         self._phase, self._sent_so_far = Phase.RECORDING, bytearray()
+        recorder.attach(appender)
         if DIRECT_RECORD in self._scope:
             self._scope[DIRECT_RECORD] = recorder.push
         await recorder.drain()
@@ -464,8 +475,8 @@ class Exchange:
         if was_served and self._serving is not None:
             self._interrupt.fire()
             await asyncio.wait([self._serving])
-        if (reservation := self._take_reservation()) is not None:
-            await reservation.answered(200)
+        if self._reservation is not None:
+            await self._give_up_key(200)
         elif appender is not None:
             appender.on_stop = self._appender = None
             await self._session.discard(appender.stream_id)
@@ -488,6 +499,18 @@ class Exchange:
             mark = wire.END if self._at_line_start else b"\n" + wire.END
             message = {**message, "body": body + mark}
         await self._client(message)
+
+    async def _give_up_key(self, answer: int | Message) -> None:
+        """The answer is no stream of ours: it has this status, or begins a hub's reply."""
+        incoming = self._incoming
+        if (reservation := self._take_reservation()) is None:
+            return
+        if incoming.listening and incoming.client_gone and not incoming.body_is_whole:
+            await reservation.never_arrived()  # the app asked for the body, and got a disconnect
+        elif isinstance(answer, int):
+            await reservation.answered(answer)
+        else:
+            await reservation.handed_on(as_text(headers_of(answer)))
 
     def _take_reservation(self) -> Reservation | None:
         reservation, self._reservation = self._reservation, None
@@ -517,11 +540,12 @@ class Exchange:
     async def _conclude(self) -> None:
         """The app's call is over, so its stream must end."""
         error = self._error
-        is_stopped = error is not None and came_from_outside(error)
+        is_stopped = self._is_stopped or (error is not None and came_from_outside(error))
         if self._phase is Phase.ASKING:
             if self._appender is None or self._appender.accepting or is_stopped:
-                if (reservation := self._take_reservation()) is not None:
-                    await reservation.answered(500)
+                if isinstance(error, Exception) and self._began.cancelled() and not is_stopped:
+                    logger.error("The app raised after its client had left", exc_info=error)
+                await self._give_up_key(500)
                 return
             # It was cancelled before it had an answer, which a client that still waits must hear.
             self._begin_opening({"type": "http.response.start", "status": 200})

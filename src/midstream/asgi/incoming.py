@@ -23,7 +23,6 @@ class Incoming:
 
     on_body: Callable[[bytes, bool], object] | None = None
     client_gone = False
-    body_was_dropped = False
     listening = False  # the app waits for its disconnect, or has had it
     _more_body: bool | None = None
     _holding = False
@@ -71,8 +70,6 @@ class Incoming:
             part = (await self._next()).get("body", b"")
             if keep:
                 body += part
-            else:
-                self.body_was_dropped = True
         if keep and self.body_is_whole:
             self._backlog.append({"type": "http.request", "body": bytes(body), "more_body": False})
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import monotonic, time
 from typing import Any
 
-from midstream.errors import EventTooLarge, StreamEnded
+from midstream.errors import EventTooLarge, MidstreamError, StreamEnded
 from midstream.formats import Judge
 from midstream.hub._endings import COMPLETED, STORE_LOST, TAIL_LOST, WRITER_LOST, ending_for
 from midstream.hub._head import Head, decode_meta, encode_meta
@@ -48,6 +48,8 @@ class Appender:
         self.wrote_ending = False
         # What it learns of the stream's kind and model is stored with the next write.
         self.judge: Judge | None = None
+        # Adds the frames that the judge has seen, but that still wait with the producer.
+        self.add_waiting: Callable[[], object] | None = None
         # Called once when no more frames are accepted, so that the source can be stopped.
         self.on_stop: Callable[[], object] | None = None
         self.began_at = self.renewed_at = monotonic()
@@ -68,6 +70,11 @@ class Appender:
         self._unsettled: Write | None = None
         head.on_close.append(self._stop)
 
+    @property
+    def ending(self) -> Ending | MidstreamError | None:
+        """Why no more frames are accepted."""
+        return self.head.outcome or self._ending
+
     def add(self, frame: bytes) -> bool:
         """Queue an event's lines, without an id or a last newline. If true, `flush` before more."""
         if not self.accepting:
@@ -77,6 +84,7 @@ class Appender:
         size = held + len(frame)
         full = size > self._segment_bytes
         if full and len(frame) > self._limits.max_event_bytes:
+            self.judge = None  # it has seen what the log will lack
             raise EventTooLarge(
                 f"an event is larger than the limit of {self._limits.max_event_bytes} bytes"
             )
@@ -112,6 +120,8 @@ class Appender:
 
     def break_off(self, ending: Ending) -> None:
         """As `end`, unless the events show that the answer was over, or hold their own error."""
+        if self.add_waiting is not None:
+            self.add_waiting()
         fault = self.judge and self.judge.fault()
         if fault and fault.logged:
             ending = ending_for(fault)
@@ -130,9 +140,8 @@ class Appender:
 
     def refusal(self) -> StreamEnded:
         """The error for a producer that writes on."""
-        outcome = self.head.outcome or self._ending
-        if isinstance(outcome, Ending):
-            reason = outcome.message or "It was completed."
+        if isinstance(self.ending, Ending):
+            reason = self.ending.message or "It was completed."
         else:
             reason = "It is no longer in the store."
         return StreamEnded(f"stream {label(self.stream_id)} has ended. {reason}")

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from time import time
 from typing import Any, TypeAlias
@@ -24,6 +25,9 @@ from midstream.stores.contract import Ending, State
 from midstream.stores.limits import CHUNK_BYTES
 
 logger = logging.getLogger("midstream.hub")
+
+# The stream whose `on_end` the current code runs in.
+concluding: ContextVar[str | None] = ContextVar("concluding", default=None)
 
 OnEnd: TypeAlias = Callable[[Status], Awaitable[object] | object]
 
@@ -123,7 +127,7 @@ async def writing(session: Session, writer: Writer, on_end: OnEnd | None) -> Asy
     """End the writer's stream with the block, and then wait for `on_end`."""
     appender = writer._appender
     left: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    concluding = on_end and _conclude_later(session, appender, left, on_end)
+    conclusion = on_end and _conclude_later(session, appender, left, on_end)
     try:
         await mark_unsettled(session, appender, on_end)
         yield
@@ -134,8 +138,8 @@ async def writing(session: Session, writer: Writer, on_end: OnEnd | None) -> Asy
     finally:
         left.set_result(None)
         await appender.flush()
-        if concluding:
-            await asyncio.shield(concluding)
+        if conclusion:
+            await asyncio.shield(conclusion)
     # A cancellation is somebody's wish. Any other loss must not pass for a whole stream.
     outcome = appender.head.outcome
     if not writer._told and not (isinstance(outcome, Ending) and outcome.state is not State.FAILED):
@@ -172,7 +176,7 @@ class Recorder:
 
     def attach(self, appender: Appender) -> None:
         self.appender = appender
-        appender.judge = self.intake.judge
+        appender.judge, appender.add_waiting = self.intake.judge, self._write_all
 
     async def peek(self, chunk: bytes) -> None:
         self._chunks.append(memoryview(chunk))
@@ -199,13 +203,17 @@ class Recorder:
 
     def complete(self) -> None:
         """The source has ended cleanly."""
-        while self._chunks:
-            self.frames += self.intake.push(bytes(self._chunks.popleft()))
-        if self.intake.fault is None:
+        self._write_all()
+        if self.appender.accepting:
             self.frames += self.intake.finish()
+            self._write_all()
+            end_by_verdict(self.appender, ending_for(self.intake.fault))
+
+    def _write_all(self) -> None:
+        while self._chunks and self.appender.accepting:
+            self.frames += self.intake.push(bytes(self._chunks.popleft()))
         while self._write():
             pass
-        end_by_verdict(self.appender, ending_for(self.intake.fault))
 
     async def _read_piece(self) -> None:
         chunk = self._chunks.popleft()
@@ -357,6 +365,7 @@ async def _conclude(
     """Call `on_end` once the ending is committed and the source has cleaned up."""
     stream_id, keys, lease = appender.stream_id, session.keys, session.limits.lease
     unsettled = unsettled_key(stream_id)
+    concluding.set(stream_id)
     if appender.topic:
         keys.hold(unsettled, "on_end", lease)
     try:

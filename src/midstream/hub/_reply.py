@@ -72,11 +72,13 @@ class Outlet:
     """What the server that sends a reply can offer it, before it reads the body.
 
     `write` sends bytes at once and returns true, or sends none and returns false. A commit calls
-    it, so it must neither wait nor raise. `cut` gives up on a reader that takes nothing.
+    it, so it must neither wait nor raise. `stalled` hears that the reader has stopped counting as
+    one, and `cut` gives up on it much later.
     `allowed` is awaited before events or a heartbeat are sent, and drops the reader if it is false.
     """
 
     write: Callable[[bytes], bool] | None = None
+    stalled: Callable[[], object] | None = None
     cut: Callable[[], object] | None = None
     allowed: Callable[[], Awaitable[object]] | None = None
 
@@ -273,8 +275,10 @@ class _Watchdog:
         heartbeat, stall_timeout = self._limits.heartbeat, self._limits.stall_timeout
         silence = self.silence
         if self.sending and silence >= stall_timeout:
-            self.stalled = True
             self._source.close()
+            if not self.stalled and self._outlet.stalled is not None:
+                self._outlet.stalled()
+            self.stalled = True
             if silence >= _PARTING_PATIENCE * stall_timeout:
                 if self._outlet.cut is not None:
                     self._outlet.cut()

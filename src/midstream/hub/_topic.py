@@ -21,7 +21,14 @@ from midstream.hub._appender import Appender
 from midstream.hub._endings import CANCELLED, NOT_QUEUED, source_failed
 from midstream.hub._head import Meta, unknown
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
-from midstream.hub._producing import OnEnd, Production, close_source, direct_meta, unsettled_key
+from midstream.hub._producing import (
+    OnEnd,
+    Production,
+    close_source,
+    concluding,
+    direct_meta,
+    unsettled_key,
+)
 from midstream.hub._reply import REFUSABLE, Reply, located, nothing_left, refusal, unused_key
 from midstream.hub._session import Session, keep
 from midstream.hub._stream import Stream
@@ -272,5 +279,7 @@ async def _if_current(session: Session, stream_id: str | None) -> Stream | None:
     stream = await session.find(stream_id)
     if stream is None or stream.record.ending is None:
         return stream
+    if stream.id == concluding.get():  # its own `on_end` may start the next
+        return None
     (unsettled,) = await session.keys.bound(unsettled_key(stream.id))
     return stream if unsettled else None

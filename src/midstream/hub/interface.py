@@ -6,7 +6,7 @@ one. Its `keys` bind names to streams. The rest makes a `Reply`, or names an `En
 """
 
 from midstream.hub._appender import Appender
-from midstream.hub._cursor import Cursor, Failure
+from midstream.hub._cursor import Failure
 from midstream.hub._endings import (
     ABANDONED,
     CANCELLED,
@@ -51,7 +51,6 @@ __all__ = [
     "UNUSED",
     "WITHDRAWN",
     "Appender",
-    "Cursor",
     "Failure",
     "FrameSource",
     "Meta",

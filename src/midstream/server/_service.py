@@ -49,7 +49,8 @@ class Service:
             max_readerless=settings.max_readerless,
             shutdown_grace=0,
         )
-        self._streams = Dispatcher(Plan(self._source, replace_ids=True), self.hub, options)
+        plan = Plan(self._source, replace_ids=True)
+        self._streams = Dispatcher(self._source, self.hub, options, plan)
         # Beside another program's store, streams are read only with the token.
         self._outside = self._streams if settings.upstream or settings.recording else self._source
         self._admin = admin_app(self.hub, metrics, settings.token)

@@ -153,8 +153,9 @@ class Inquiry:
         is_pending = outcome.error_type == wire.KEY_PENDING
         if not (is_ours and (was_cut or is_pending or outcome.status in _GATEWAY_ERRORS)):
             return self._end(_Stage.SETTLED, Answered.NOW if outcome.status else Answered.NEVER)
-        if outcome.error_type == wire.KEY_UNUSED:
-            # The store is down and can keep no mark, but the app may answer all the same.
+        if outcome.error_type == wire.KEY_UNUSED and not self._joined:
+            # The store is down and can keep no mark, but the app may answer all the same. An
+            # earlier try of a joined request may be running, though.
             return self._post("", now, 0.0)
         self._stage = _Stage.LOOKING_UP
         return self._look_up_again(outcome, now, at_least=0.0)
