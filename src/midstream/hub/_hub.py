@@ -268,6 +268,9 @@ class Hub:
                 self._new_store(), self._limits, self._observer, self._check_endings
             )
             session.task.add_done_callback(lambda _: self._forget(loop, session))
+            for other in list(self._sessions):
+                if other.is_closed() and (orphan := self._sessions.pop(other, None)):
+                    orphan.dispose()
         await asyncio.shield(session.opened)
         return session
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
@@ -34,6 +35,7 @@ _FLUSH_WAIT = 2.0
 _CLOSE_COMMIT_WAIT = 5.0
 _CLOSE_DRAIN_WAIT = 1.0
 _RESTART_DELAY = 1.0
+_DEEPEST_CLEAN_UP = 10
 
 
 class Session:
@@ -156,6 +158,32 @@ class Session:
         self._closing.set()
         await asyncio.wait([self.task])
 
+    def dispose(self) -> None:
+        """Unwind the tasks of a loop that was closed without cancelling them, and close the store.
+
+        Left to the garbage collector, each would be reported as an error, and would run its
+        `finally` blocks on whichever loop was running at the time. A new thread has none.
+        """
+        loop = self.task.get_loop()
+        ours = {
+            task for task in asyncio.all_tasks(loop) if _module_of(task).startswith("midstream.")
+        }
+        report = loop.get_exception_handler() or type(loop).default_exception_handler
+        loop.set_exception_handler(lambda at, why: why.get("task") in ours or report(at, why))
+
+        def unwind() -> None:
+            for task in ours:
+                # Once for each `finally` that awaits.
+                for _ in range(_DEEPEST_CLEAN_UP):
+                    with suppress(Exception):  # much of what they do to clean up needs the loop
+                        task.get_coro().close()
+            with suppress(Exception):
+                asyncio.run(asyncio.wait_for(self.store.close(), _CLOSE_DRAIN_WAIT))
+
+        thread = threading.Thread(target=unwind)
+        thread.start()
+        thread.join()
+
     async def _create(self, creation: Creation) -> Record:
         """The store may apply a call whose caller is cancelled, so the call is seen through."""
         if not is_valid(creation.stream_id):
@@ -225,7 +253,8 @@ class Session:
                 await self.store.open(self.tracker.notice)
                 await self._work()
             finally:
-                await self.store.close()
+                if not self.opened.get_loop().is_closed():  # else `dispose` does it
+                    await self.store.close()
         except Exception as error:
             if self.opened.done():
                 raise
@@ -294,6 +323,12 @@ def keep(tasks: set[asyncio.Future[Any]], work: Awaitable[T]) -> asyncio.Future[
     tasks.add(task)
     task.add_done_callback(tasks.discard)
     return task
+
+
+def _module_of(task: asyncio.Task[Any]) -> str:
+    """Where a task's coroutine was written, or nothing once that has ended."""
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 async def _keep_running(job: Callable[[], Coroutine[Any, Any, None]]) -> None:
