@@ -9,6 +9,7 @@ from contextlib import suppress
 from contextvars import Context
 from time import monotonic
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 from midstream.errors import InvalidField, InvalidStore, StoreUnavailable, StreamExists
 from midstream.hub._appender import Appender
@@ -37,6 +38,8 @@ _CLOSE_DRAIN_WAIT = 1.0
 _RESTART_DELAY = 1.0
 _DEEPEST_CLEAN_UP = 10
 
+_sessions: "WeakKeyDictionary[asyncio.AbstractEventLoop, WeakSet[Session]]" = WeakKeyDictionary()
+
 
 class Session:
     """Joins the parts, and runs their background work until it is closed or its loop ends."""
@@ -62,6 +65,7 @@ class Session:
         self.opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A fresh context, or the first caller's would be kept for as long as the hub is open.
         self.task = asyncio.create_task(self._run(), name="midstream hub", context=Context())
+        _sessions.setdefault(asyncio.get_running_loop(), WeakSet()).add(self)
 
     async def begin(self, stream_id: str, meta: Meta, topic: str = "") -> Appender:
         """Create a stream, or take one that is reserved, and become its writer."""
@@ -315,6 +319,12 @@ class Session:
             await asyncio.sleep(min(self.limits.retention, self.limits.lease) / 4)
             with suppress(StoreUnavailable):
                 await self.store.sweep()
+
+
+async def close_sessions() -> None:
+    """Close every hub on this loop."""
+    sessions = list(_sessions.get(asyncio.get_running_loop(), ()))
+    await asyncio.gather(*(session.close(0) for session in sessions))
 
 
 def keep(tasks: set[asyncio.Future[Any]], work: Awaitable[T]) -> asyncio.Future[T]:

@@ -3,9 +3,20 @@
 `session_of(hub)` is the way in. A `Session` begins a stream and gives its `Appender`, which a
 `Recorder` can feed with SSE bytes. It finds a `Stream`, the handle for reading, serving and ending
 one. Its `keys` bind names to streams. The rest makes a `Reply`, or names an `Ending`.
+
+For frameworks that block, a `Caller` runs a coroutine on the `background` loop, and `as_source` and
+`off_the_loop` give an app's plain iterables and functions a thread.
 """
 
 from midstream.hub._appender import Appender
+from midstream.hub._background import (
+    Around,
+    Caller,
+    Elsewhere,
+    background,
+    in_new_thread,
+    off_the_loop,
+)
 from midstream.hub._cursor import Failure
 from midstream.hub._endings import (
     ABANDONED,
@@ -17,6 +28,7 @@ from midstream.hub._endings import (
     source_failed,
     was_cut,
 )
+from midstream.hub._handover import Source, as_source
 from midstream.hub._head import Meta, format_in, numbering, unknown
 from midstream.hub._hub import checks_endings, limits_of, session_of
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
@@ -39,6 +51,7 @@ from midstream.hub._reply import (
 )
 from midstream.hub._session import Session, keep, wait_until
 from midstream.hub._stream import Stream, frames_of
+from midstream.hub._sync import topic_of
 from midstream.hub._topic import ABANDON_AFTER
 
 __all__ = [
@@ -51,13 +64,19 @@ __all__ = [
     "UNUSED",
     "WITHDRAWN",
     "Appender",
+    "Around",
+    "Caller",
+    "Elsewhere",
     "Failure",
     "FrameSource",
     "Meta",
     "Outlet",
     "Recorder",
     "Session",
+    "Source",
     "Stream",
+    "as_source",
+    "background",
     "came_from_outside",
     "checks_endings",
     "close_source",
@@ -69,17 +88,20 @@ __all__ = [
     "format_in",
     "frames_of",
     "frames_reply",
+    "in_new_thread",
     "keep",
     "key_name",
     "limits_of",
     "located",
     "nothing_left",
     "numbering",
+    "off_the_loop",
     "plain_reply",
     "refusal",
     "session_of",
     "source_failed",
     "stream_reply",
+    "topic_of",
     "unknown",
     "unused_key",
     "wait_until",
