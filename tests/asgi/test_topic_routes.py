@@ -1,17 +1,19 @@
 """A chat as two FastAPI routes, alone and under the middleware."""
 
 import asyncio
+import threading
 
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from midstream.asgi import Resumable
-from midstream.asgi.starlette import follow_topic, start_topic
+from midstream.asgi.starlette import follow_topic, queue_topic, start_topic
 from midstream.hub import Hub
 from midstream.sse.wire import generate_key
 from tests.asgi.support import Call
 from tests.hub.support import Endless, items
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(params=["alone", "under the middleware"])
@@ -161,3 +163,23 @@ async def test_stopping_by_key_reaches_a_route_that_is_still_preparing():
         await first
 
         assert [status.state for status in await hub.streams(topic="chat")] == ["cancelled"]
+
+
+async def test_a_job_is_queued_once_off_the_loop_and_its_stream_is_served():
+    app, queued = FastAPI(), []
+
+    def enqueue(stream_id):
+        queued.append((stream_id, threading.current_thread() is threading.main_thread()))
+
+    @app.post("/")
+    async def ask(request: Request):
+        return await queue_topic(request, hub.topic("chat"), enqueue)
+
+    async with Hub() as hub:
+        calls = [Call(app, method="POST", headers={"Idempotency-Key": "k"}) for _ in range(2)]
+        ((stream_id, on_the_loop),) = await eventually(lambda: queued)
+        assert (await Call(app, method="POST")).status == 409
+        await hub.start(items("a"), stream_id=stream_id)
+
+        assert [(await call).data for call in calls] == [["a"], ["a"]]
+        assert (len(queued), on_the_loop) == (1, False)

@@ -1,20 +1,20 @@
 """For routes of Starlette and FastAPI, one of which must be installed."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable
-from functools import partial
 from typing import Any, TypeAlias
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from midstream.asgi.delivery import deliver_body
 from midstream.asgi.messages import Receive, Scope, Send
-from midstream.asgi.topics import follow_route, is_resume, key_of, start_route
+from midstream.asgi.topics import follow_route, queue_route, source_route
 from midstream.formats import announced_format
 from midstream.hub import Reply, Topic
-from midstream.hub.interface import close_source
+from midstream.hub.interface import off_the_loop
 
-__all__ = ["ReplyResponse", "follow_topic", "start_topic"]
+__all__ = ["ReplyResponse", "follow_topic", "queue_topic", "start_topic"]
 
 Allowed: TypeAlias = Callable[[], Awaitable[object]]
 
@@ -67,11 +67,27 @@ async def start_topic(
         source = source.body_iterator
     elif isinstance(source, Response):
         return source
-    if is_resume(request.scope):
-        await close_source(source)
-        return ReplyResponse(await follow_route(topic, request.scope, location), allowed=allowed)
-    start = partial(topic.start, source, **{"idempotency_key": key_of(request.scope), **options})
-    return ReplyResponse(await start_route(topic, request.scope, start, location), allowed=allowed)
+    reply = await source_route(topic, request.scope, source, location, **options)
+    return ReplyResponse(reply, allowed=allowed)
+
+
+async def queue_topic(
+    request: Request,
+    topic: Topic,
+    enqueue: Callable[[str], object],
+    *,
+    location: str | None = None,
+    allowed: Allowed | None = None,
+    **options: Any,
+) -> Response:
+    """As `start_topic`, for a stream that a job will write. `options` are those of `Topic.reserve`.
+
+    `enqueue` gets the stream's id, once however often the request is repeated. A plain function
+    runs in a thread. If it raises, so does this, and the stream has failed.
+    """
+    queue_job = off_the_loop(enqueue, run_in_threadpool)
+    reply = await queue_route(topic, request.scope, location, enqueue=queue_job, **options)
+    return ReplyResponse(reply, allowed=allowed)
 
 
 async def follow_topic(
