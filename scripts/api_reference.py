@@ -7,7 +7,18 @@ import textwrap
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
-MODULES = ["sse", "llm", "a2a", "hub", "asgi", "asgi.starlette", "client", "metrics"]
+MODULES = [
+    "sse",
+    "llm",
+    "a2a",
+    "hub",
+    "asgi",
+    "asgi.starlette",
+    "django",
+    "flask",
+    "client",
+    "metrics",
+]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 INTRODUCTION = """\
 # API reference
@@ -28,6 +39,8 @@ def definition(module_name, name):
     """The statement that defines `name`, and the one after it, following imports."""
     body = statements(module_name)
     for node, following in zip(body, [*body[1:], None], strict=True):
+        if "overload" in map(ast.unparse, getattr(node, "decorator_list", [])):
+            continue
         imports = node.body if isinstance(node, ast.With | ast.If) else [node]
         for line in imports:
             if isinstance(line, ast.ImportFrom) and name in [alias.name for alias in line.names]:

@@ -3,18 +3,17 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-import django
 import httpx2
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as AiohttpServer
-from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
 from django.http import StreamingHttpResponse
 from django.urls import path
 
 from midstream.hub import Hub
 from tests.hub.support import numbers
+from tests.support.django_site import django_settings
 from tests.support.pieces import read_in_pieces
 from tests.support.servers import serving
 from tests.support.waiting import eventually
@@ -37,10 +36,7 @@ async def aiohttp_view(request):
 
 @asynccontextmanager
 async def under_django():
-    if not settings.configured:
-        settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["127.0.0.1"])
-        django.setup()
-    with serving(ASGIHandler(), lifespan="off") as url:
+    with django_settings(ROOT_URLCONF=__name__), serving(ASGIHandler(), lifespan="off") as url:
         yield url
 
 
