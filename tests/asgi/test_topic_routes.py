@@ -6,6 +6,8 @@ import threading
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
+from sse_starlette import EventSourceResponse
+from starlette.background import BackgroundTask
 
 from midstream.asgi import Resumable
 from midstream.asgi.starlette import follow_topic, queue_topic, start_topic
@@ -104,6 +106,50 @@ async def test_a_frameworks_response_is_taken_as_encoded_and_of_its_kind(app):
     assert cut.data[0] == '{"type":"start"}'
     assert cut.data[1].startswith('{"type":"error","errorText":')
     assert (await Call(app, method="POST")).status == 422
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        {"status_code": 429, "media_type": "text/event-stream"},
+        {"media_type": "application/json"},
+    ],
+)
+async def test_a_streamed_refusal_is_returned_as_it_is(app, refusal):
+    app.state.sources = [StreamingResponse(items('{"wait": 3}'), **refusal)]
+
+    refused = await Call(app, method="POST")
+
+    assert refused.body == b'{"wait": 3}'
+    assert refused.status == refusal.get("status_code", 200)
+
+
+@pytest.mark.parametrize(
+    ("kind", "item"),
+    [(StreamingResponse, "data: one\n\n"), (EventSourceResponse, {"data": "one"})],
+)
+async def test_a_response_keeps_its_headers_and_its_background_follows_the_stream(app, kind, item):
+    calls, concluded = [], asyncio.Event()
+
+    async def clean_up():
+        calls.append("background")
+        concluded.set()
+
+    given = kind(Endless(item), headers={"X-Trace": "7"}, background=BackgroundTask(clean_up))
+    given.set_cookie("chat", "1")
+    app.state.sources = [given]
+    app.state.options = {"on_end": lambda status: calls.append(status.state)}
+
+    first = await Call(app, method="POST").received(1)
+    await first.leave()
+    assert (await Call(app).received(1)).data == first.data == ["one"]
+    assert not calls
+    await Call(app, method="DELETE")
+    await concluded.wait()
+
+    assert calls == ["cancelled", "background"]
+    assert first.headers["x-trace"] == "7"
+    assert first.headers["set-cookie"].startswith("chat=1")
 
 
 @pytest.mark.parametrize("then", ["an event", "a heartbeat", "a cancellation"])
