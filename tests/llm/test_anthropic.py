@@ -149,3 +149,10 @@ def test_a_start_that_repeats_or_follows_no_open_answer_is_read():
     text = block_start(0, type="text", text="a"), block_stop(0)
     first = message_start(id="a0"), message_start(), *text, message_start(), *message_ending()
     assert read_whole(*first, message_start(id="a2"), *text, *message_ending()).message.text == "aa"
+
+
+def test_an_error_beside_plain_text_fails_the_stream():
+    failing = block_delta(0, "text", text="a") | {"error": {"message": "limit"}}
+    outcome = read(message_start(), block_start(0, type="text"), failing, *message_ending())
+    assert type(outcome.error) is StreamFailed
+    assert (str(outcome.error), outcome.message.text) == ("limit", "a")

@@ -225,6 +225,33 @@ def test_a_whole_message_is_read_only_if_no_delta_came():
     assert read_whole(chat(content="a"), chat(content="b"), last).message.text == "ab"
 
 
+def as_message(text, finish=None):
+    return {"choices": [{"message": {"content": text}, "finish_reason": finish}]}
+
+
+def test_messages_that_each_hold_all_the_text_so_far():
+    outcome = read_whole(as_message("a"), as_message("ab"), as_message("abc", "stop"), DONE)
+    assert outcome.message.text == "abc"
+
+
+@pytest.mark.parametrize(
+    "rest", [[as_message("b", "stop")], [as_message("b"), DONE], [chat("stop"), DONE]]
+)
+def test_pieces_that_come_as_messages_are_not_lost_in_silence(rest):
+    error = read(as_message("a"), *rest).error
+    assert type(error) is InvalidPayload
+    assert "as a 'message', not as a 'delta'" in str(error)
+
+
+def test_an_end_mark_does_not_make_a_skipped_message_an_empty_answer():
+    assert type(read(as_message("a"), DONE).error) is StreamTruncated
+
+
+def test_an_error_msg_beside_plain_text_fails_the_stream():
+    outcome = read(chat(content="a"), chat(content="b") | {"error_msg": "limit"}, DONE)
+    assert (str(outcome.error), outcome.message.text) == ("limit", "ab")
+
+
 def test_the_text_of_a_legacy_completion():
     chunks = [{"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "stop"}]}]
     assert read_whole(*chunks).message.text == "ab"

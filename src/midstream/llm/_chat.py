@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Final
 
 import msgspec
 
+from midstream.errors import InvalidPayload
 from midstream.llm._chat_choice import ChoiceReader
 from midstream.llm._dialect import Dialect
 from midstream.llm._draft import Choice
@@ -157,9 +158,9 @@ class Chat(Dialect):
                 choice.grow()
         self.add_usage(entry.get("usage"))
         has_reason = reason not in ("", "null")
-        # Some servers send the whole message at the end, as well as deltas or in their place.
-        if (has_reason or choice.stop) and "message" in entry and choice.is_empty():
-            reader.read(as_object(entry["message"]), self, events)
+        if choice.is_empty() and ("message" in entry or has_reason):
+            is_last = has_reason or bool(choice.stop)
+            self._read_message(as_object(entry.get("message")), is_last, reader, events)
         if has_reason:
             reader.native_stop = as_label(entry.get("native_finish_reason")).lower()
             # A server that gives a reason with every piece of content says nothing by it.
@@ -169,6 +170,21 @@ class Chat(Dialect):
                 choice.set_stop(reason)
             self._reason_at[choice.index] = choice.extent()
         return unmodelled
+
+    def _read_message(
+        self, message: Json, is_last: bool, reader: ChoiceReader, events: Events
+    ) -> None:
+        """Some servers send the whole message at the end, as well as deltas or in their place.
+
+        Earlier ones are skipped, which is only right if the last has all of their text.
+        """
+        text = as_label(message.get("content"))
+        if (text or is_last) and not text.startswith(reader.skipped_text):
+            raise InvalidPayload("the pieces of the answer come as a 'message', not as a 'delta'")
+        if is_last:
+            reader.read(message, self, events)
+        elif text:
+            reader.skipped_text, self._saw_another_format = text, True
 
     def given_reason(self, choice: Choice) -> StopReason:
         reason = super().given_reason(choice)

@@ -40,6 +40,8 @@ class ChoiceReader:
     def __init__(self, choice: Choice, keep: bool) -> None:
         self.choice = choice
         self.native_stop = ""
+        # The text of the latest `message` that came before the end, with no delta beside it.
+        self.skipped_text = ""
         self._keep = keep
         self._sorter = CallSorter(choice.calls)
         self._members = Piece({}, keep)

@@ -58,6 +58,7 @@ class ChatChunk(Struct, gc=False):
     choices: tuple[ChatChoice]
     usage: dict[str, Any] | None = None
     error: None = None
+    error_msg: None = None
     base_resp: NoFailure | None = None
     x_groq: None = None
     citations: Raw = Raw()
@@ -100,6 +101,7 @@ class BlockDelta(Struct, gc=False):
     type: str
     index: int | None = None
     delta: BlockContent | None = None
+    error: None = None
 
 
 class StepText(Struct, gc=False, forbid_unknown_fields=True):
