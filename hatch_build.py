@@ -50,8 +50,8 @@ def compile_in_place(directory: Path, modules: list[str]) -> None:
     """Raises `CalledProcessError` unless the modules compile, and then load."""
     setup = SETUP.format(
         paths=[module.replace(".", "/") + ".py" for module in modules],
-        # Higher levels take longer and gain little: the time goes to Python's own functions.
-        opt_level=os.environ.get("MYPYC_OPT_LEVEL", "1"),
+        # Level 3 takes longer and gains little: the time goes to Python's own functions.
+        opt_level=os.environ.get("MYPYC_OPT_LEVEL", "2"),
     )
     load = f"import sys; sys.path.insert(0, ''); import {', '.join(modules)}"
     for program in (setup, load):

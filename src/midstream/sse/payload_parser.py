@@ -37,10 +37,8 @@ EventT = TypeVar("EventT")
 _HEARTBEAT_NAMES: Final = (b"ping", b"heartbeat", b"keepalive", b"keep-alive", b"keep_alive")
 _FIELD_NAMES: Final = (b"data:", b"event:", b"id:", b"retry:", b"error:")
 # Nearly every frame is plain: one line of JSON, and around it at most an id and a harmless name.
-# Its lead is all up to the JSON's first byte, and is most often that of the frame before.
-_match_plain_lead: Final = re.compile(
-    rb"(?:id:.*+\n)?(?:event:(?! ?error\n).*+\n)?data: ?[{[]"
-).match
+# Its lead, from after the id to the JSON's first byte, is most often that of the frame before.
+_match_plain_lead: Final = re.compile(rb"(?:event:(?! ?error\n).*+\n)?data: ?[{[]").match
 _BARE_PAYLOAD: Final = re.compile(rb'\s*\{.*"(?:delta|candidates|artifact)"\s*:')
 
 
@@ -157,9 +155,12 @@ class PayloadParser(Generic[EventT]):
     def _read_plain(self, frame: bytes, end: int, events: list[EventT]) -> bool:
         """Read `frame[:end]` if it is plain, and say whether it was."""
         if not frame.startswith(self._last_lead):
-            if (match := _match_plain_lead(frame)) is None:
-                return False
-            self._last_lead = match[0]
+            if frame.startswith(b"id:"):
+                frame = frame.partition(b"\n")[2]
+            if not frame.startswith(self._last_lead):
+                if (match := _match_plain_lead(frame)) is None:
+                    return False
+                self._last_lead = match[0]
         payload = frame[len(self._last_lead) - 1 : end]
         if LF in payload:
             payload, _, tail = payload.partition(b"\n")
