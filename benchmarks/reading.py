@@ -1,7 +1,8 @@
 """Model streams to events and a message, beside the OpenAI, Anthropic and Google SDKs.
 
 Every contender makes a whole request to the same mock transport and joins the answer from the
-events, so ours is charged for the HTTP client's iteration too.
+events, so ours is charged for the HTTP client's iteration too. The check of how a relayed
+stream ends, which follows the reader's rules, is timed here as well.
 """
 
 import asyncio
@@ -25,7 +26,8 @@ from google import genai
 
 from benchmarks.harness import Contender, Options, Row, best_times, compare
 from benchmarks.sse_inputs import TOKENS, cut, recordings, to_json
-from midstream import MidstreamError, llm
+from midstream import MidstreamError, formats, llm
+from midstream.a2a.versions import Spelling
 
 URL = "http://127.0.0.1/v1"
 MODEL = "example-model-2026-01-01"
@@ -336,9 +338,11 @@ def generated_streams(options: Options) -> Iterator[Row]:
             cases["text with ids"] = with_ids(text)
             cases["a tool call"] = generated(dialect, count, call=True)
         for case, chunks in cases.items():
-            yield race(options, "llm.read", case, dialect, [chunks], 8)
+            yield race(options, "llm.read", case, dialect, [chunks], 15)
         for case, chunks in list(cases.items())[:3:2]:
-            yield race(options, "llm.aread", case, dialect, [chunks], 8, with_aread, with_async_sdk)
+            yield race(
+                options, "llm.aread", case, dialect, [chunks], 15, with_aread, with_async_sdk
+            )
         for case in ("text, one frame a chunk", "a tool call") if dialect.helper else ():
             work = "llm.read, against the accumulating helper"
             yield race(options, work, case, dialect, [cases[case]], 20, theirs=with_helper)
@@ -353,17 +357,71 @@ def both_read_alike(dialect: Dialect, frames: list[bytes]) -> bool:
         return False
 
 
+def recorded(dialect: Dialect) -> list[list[bytes]]:
+    return [re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", s)[:-1] for s in recordings(dialect.name)]
+
+
 def real_streams(options: Options) -> Iterator[Row]:
     for dialect in DIALECTS:
-        bodies = [re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", s)[:-1] for s in recordings(dialect.name)]
-        bodies = [frames for frames in bodies if both_read_alike(dialect, frames)]
-        groups = {
-            "recordings of under 50 events": [frames for frames in bodies if len(frames) < 50],
-            "longer recordings": [frames for frames in bodies if len(frames) >= 50],
-        }
-        for case, group in groups.items():
+        bodies = [frames for frames in recorded(dialect) if both_read_alike(dialect, frames)]
+        groups = [
+            ("recordings of under 50 events", [body for body in bodies if len(body) < 50], 6),
+            ("longer recordings", [body for body in bodies if len(body) >= 50], 8),
+        ]
+        for case, group, goal in groups:
             if group:
-                yield race(options, "llm.read", case, dialect, group, 8)
+                yield race(options, "llm.read", case, dialect, group, goal)
+
+
+def agent_frames(count: int) -> list[bytes]:
+    ids = {"taskId": "0b9f6c1e-52d7-4f0a-9c3e", "contextId": "7a1d8e4b-2f60-4c1b-8d5a"}
+
+    def piece(text):
+        artifact = {"artifactId": "answer", "parts": [{"text": text}]}
+        return {"artifactUpdate": {**ids, "artifact": artifact, "append": True}}
+
+    results = [
+        {"task": {"id": ids["taskId"], "status": {"state": "TASK_STATE_WORKING"}}},
+        *map(piece, random.Random(0).choices(TOKENS, k=count)),
+        {"statusUpdate": {**ids, "status": {"state": "TASK_STATE_COMPLETED"}}},
+    ]
+    responses = ({"jsonrpc": "2.0", "id": 1, "result": result} for result in results)
+    return [f"data: {to_json(response)}\r\n\r\n".encode() for response in responses]
+
+
+def take_in(format: formats.Format | None, bodies: list[list[bytes]]) -> list[bool]:
+    """What a relay does with each body before it logs the events. Returns which were whole."""
+    verdicts = []
+    for chunks in bodies:
+        intake = formats.Intake(format, max_event_bytes=2**26)
+        for chunk in chunks:
+            intake.push(chunk)
+        intake.finish()
+        verdicts.append(intake.judge.whole)
+    return verdicts
+
+
+def ending_check(options: Options) -> Iterator[Row]:
+    def row(case, bodies, format=None):
+        run = partial(take_in, format, bodies)
+        assert any(run())
+        cost = 1e6 * best_times(options, [run])[0] / sum(map(len, bodies))
+        return Row("The ending check", case, cost, "µs an event", goal=2, lower_is_better=True)
+
+    count = options.size(4000)
+    for dialect in DIALECTS:
+        text = [frame.replace(b"\r", b"") for frame in generated(dialect, count)]
+        cases = {
+            "text": [text],
+            "text with CRLF": [[frame.replace(b"\n", b"\r\n") for frame in text]],
+            "text with ids": [with_ids(text)],
+            "a tool call": [generated(dialect, count, call=True)],
+            "recordings": recorded(dialect),
+        }
+        for case, bodies in cases.items():
+            if bodies:
+                yield row(f"{dialect.name}, {case}", bodies)
+    yield row("A2A, text with CRLF", [agent_frames(count)], formats.a2a_format(Spelling.V1, "1"))
 
 
 def drain(chunks) -> llm.Message:
@@ -408,5 +466,5 @@ def importing(options: Options) -> Iterator[Row]:
 
 
 def run(options: Options) -> Iterator[Row]:
-    for rows in (generated_streams, real_streams, growth, importing):
+    for rows in (generated_streams, real_streams, ending_check, growth, importing):
         yield from rows(options)
