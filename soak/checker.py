@@ -9,6 +9,7 @@ from soak.records import COMPLETED, HUNG, LEFT, NO_ANSWER, NOT_RESUMABLE, Anomal
 from soak.settings import SERVER_FAULTS, Kind
 
 SOURCE_FAILED = _endings.SOURCE_FAILED.message
+ANSWER_STOPPED = "The stream's source stopped before the answer was whole."
 CANCELLED = _endings.CANCELLED.message
 WRITER_LOST = _endings.WRITER_LOST.message
 UNKNOWN = ("The stream is unknown, expired or deleted.", refused(404))
@@ -115,9 +116,7 @@ def _check_ending(run, stream, reading):
     told = f"{ending!r} after {count} of {len(stream.digests)} events"
     faults = _faults_on(run, stream, reading.ended_at)
     if ending == HUNG:
-        patience = run.settings.patience
-        if _starvation(run, reading.ended_at - patience, reading.ended_at) < patience / 3:
-            yield "hang", f"nothing for {patience:g} s after {count} events"
+        yield "hang", f"nothing for {run.settings.patience:g} s after {count} events"
     elif ending == COMPLETED:
         if not stream.finished or count < len(stream.digests):
             yield "false success", told
@@ -136,8 +135,8 @@ def _is_explained(run, stream, reading, faults):
     ending = reading.ending
     if ending == LEFT:
         return len(reading.ids) == stream.script.leave_after
-    if ending == SOURCE_FAILED:
-        return stream.broke
+    if ending in (SOURCE_FAILED, ANSWER_STOPPED):
+        return stream.broke and stream.script.breaks_cleanly == (ending == ANSWER_STOPPED)
     if ending == CANCELLED:
         return stream.cancel_sent_at is not None and stream.cancel_sent_at < reading.ended_at
     if ending in (NO_ANSWER, NOT_RESUMABLE) and not stream.has_key:
@@ -155,7 +154,7 @@ def _events_owed(run, stream, reading, faults):
     """How many events must come before an error that is in the log."""
     if reading.error_id is None:
         return 0
-    if reading.ending == SOURCE_FAILED:
+    if reading.ending in (SOURCE_FAILED, ANSWER_STOPPED):
         return len(stream.digests)
     troubles = [fault.began for fault in faults] + [stream.cancel_sent_at or reading.ended_at]
     return bisect(stream.sent_at, min(troubles) - run.settings.lag)
@@ -182,15 +181,6 @@ def _effects_on_asking(run, stream):
         if fault.began < until and since < fault.ended
         if _can_reach(fault, stream) or fault.kind is Kind.WORKER_PAUSE
     }
-
-
-def _starvation(run, since, until):
-    """For how many of these seconds the machine stood still."""
-    return sum(
-        max(0, min(until, fault.ended) - max(since, fault.began))
-        for fault in run.faults
-        if fault.kind is Kind.STARVED
-    )
 
 
 def _can_reach(fault, stream):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import ssl
 from contextlib import suppress
@@ -14,6 +15,7 @@ from soak import records
 from soak.records import Reading, digest
 
 PROXIED_SHARE = 0.75
+_LONGER_THAN_ANY_HANG = 3600
 _PASSING = (408, 502, 503)  # statuses that say nothing of the stream
 _UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client loads the certificates
 
@@ -49,7 +51,7 @@ class Reader:
     """A client that reads one stream after another, inside an `async with` block."""
 
     def __init__(self, run, servers, name):
-        self._patience = run.settings.patience
+        self._run = run
         self._origin = servers[0].serve.url
         self._knows_server = False
 
@@ -59,7 +61,8 @@ class Reader:
 
         self._client = AsyncClient(
             transport=Balancer(run, servers, random.Random(f"{run.settings.seed} routes {name}")),
-            timeout=self._patience * 2,
+            timeout=_LONGER_THAN_ANY_HANG,
+            resume_for=_LONGER_THAN_ANY_HANG,
             on_reconnect=count,
         )
 
@@ -82,14 +85,24 @@ class Reader:
         self._stream, self._reading = stream, Reading()
         self._client.headers["Authorization"] = f"Bearer key-{stream.number}"
         stream.readings.append(self._reading)
+        self._waits_since = self._run.calm_seconds
         try:
-            async with asyncio.timeout(self._patience) as self._deadline:
+            async with asyncio.timeout(None) as deadline:
+                watching = asyncio.create_task(self._notice_hang(deadline))
                 ending = await work
         except TimeoutError:
             ending = records.HUNG
         except Exception as error:
             ending = _describe(error)
+        finally:
+            watching.cancel()
         self._reading.ending, self._reading.ended_at = ending, monotonic()
+
+    async def _notice_hang(self, deadline):
+        run = self._run
+        while (left := self._waits_since + run.settings.patience - run.calm_seconds) > 0:
+            await asyncio.sleep(min(left, run.settings.patience) + 0.1)
+        deadline.reschedule(0)
 
     async def _start(self, on_location):
         stream = self._stream
@@ -143,11 +156,11 @@ class Reader:
                 reading.waits.append((len(reading.ids), waiting_since, monotonic()))
             reading.ids.append(event.id)
             reading.digests.append(digest(event.event, event.data))
-            self._deadline.reschedule(None)
+            self._waits_since = math.inf
             if play and not await play(events.location, len(reading.ids)):
                 return records.LEFT
             waiting_since, reconnections = monotonic(), reading.reconnections
-            self._deadline.reschedule(asyncio.get_running_loop().time() + self._patience)
+            self._waits_since = self._run.calm_seconds
         return ending
 
     async def _play(self, location, count):

@@ -96,6 +96,8 @@ class Run:
     samples: list[Sample] = field(default_factory=list)
     at_rest: Sample | None = None
     unexpired: int | None = None  # keys or rows of streams, once all should have expired
+    # A clock that stops during faults and slows with the machine. A reader's patience runs on it.
+    calm_seconds: float = 0
     cores: float = 0
 
 

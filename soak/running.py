@@ -8,7 +8,7 @@ import resource
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from time import monotonic
 
 import httpx2
@@ -34,8 +34,9 @@ cutting_proxy = partial(
 # For this share of the time the first server is the one that is stopped. It then lives to the end.
 _FIRST_PHASE = 0.2
 _SAMPLES = 300
-# The machine is starved when a short sleep and a synced write take longer than this.
+# The machine is starved when a tick and a synced write take longer than this.
 _STARVED_AFTER = 1.0
+_TICK = 0.2
 
 
 def soak(store, settings, make_proxy=cutting_proxy):
@@ -59,8 +60,6 @@ async def _set_up_and_go(store, settings, make_proxy):
             stack.enter_context(server.serve)
             proxy = make_proxy(server.serve.url, seed=f"{settings.seed} {server.name}")
             server.proxy = stack.enter_context(proxy)
-        watching = asyncio.create_task(_note_starvation(run, directory / "probe"))
-        stack.callback(watching.cancel)
         await _Soak(run, shared, upstream, servers).go()
         for server in servers:
             await asyncio.to_thread(server.stop, Kind.TERM)
@@ -68,21 +67,6 @@ async def _set_up_and_go(store, settings, make_proxy):
     *cpu, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
     run.cores = sum(cpu) / elapsed
     return run
-
-
-async def _note_starvation(run, probe):
-    """Notes when this loop or the disk stood still, which delays streams as a frozen store does."""
-
-    def write():
-        with probe.open("wb") as file:
-            os.fsync(file)
-
-    while True:
-        began = monotonic()
-        await asyncio.sleep(0.2)
-        await asyncio.to_thread(write)
-        if monotonic() - began > _STARVED_AFTER:
-            run.faults.append(Fault(Kind.STARVED, None, began, monotonic()))
 
 
 class _Soak:
@@ -99,25 +83,40 @@ class _Soak:
     async def go(self):
         run = self._run
         run.fresh = await asyncio.to_thread(self._survivor.sample)
+        timing = asyncio.create_task(self._keep_time())
         async with asyncio.TaskGroup() as self._tasks:
             for slot in range(self._settings.streams):
                 self._tasks.create_task(self._keep_streaming(slot))
             await self._inject_faults()
             self._loading = False
         await self._come_to_rest()
+        timing.cancel()
+
+    async def _keep_time(self):
+        """Also notes when this loop or the disk stood still, which is much like a frozen store."""
+        with TemporaryFile(buffering=0) as probe:
+            while True:
+                began = monotonic()
+                await asyncio.sleep(_TICK)
+                probe.write(b".")
+                await asyncio.to_thread(os.fsync, probe)
+                if monotonic() - began > _STARVED_AFTER:
+                    self._run.faults.append(Fault(Kind.STARVED, None, began, monotonic()))
+                if not self._disturbing.locked():
+                    self._run.calm_seconds += _TICK
 
     async def _come_to_rest(self):
         run = self._run
         while self._upstream.answering:  # a stream runs on if its client could not cancel it
             await asyncio.sleep(0.25)
         self._upstream.close_idle_connections()
-        deadline = monotonic() + self._settings.patience
-        while run.at_rest is None or (leaks_at_rest(run) and monotonic() < deadline):
+        deadline = run.calm_seconds + self._settings.patience
+        while run.at_rest is None or (leaks_at_rest(run) and run.calm_seconds < deadline):
             await asyncio.sleep(0.25)
             run.at_rest = await asyncio.to_thread(self._survivor.sample)
         if trends(run):  # A short run does not wait for the retention.
             deadline += self._settings.retention
-            while run.unexpired != 0 and monotonic() < deadline:
+            while run.unexpired != 0 and run.calm_seconds < deadline:
                 await asyncio.sleep(1)
                 run.unexpired = await asyncio.to_thread(self._store.entries)
             run.at_rest = await asyncio.to_thread(self._survivor.sample)

@@ -59,13 +59,13 @@ class Settings:
 
 FULL = Settings()
 SHORT = Settings(
-    seconds=3,
+    seconds=5,
     streams=20,
-    faults=(Kind.WORKER_KILL, Kind.DISCONNECT, Kind.TERM, Kind.CRASH),
-    fault_gap=(0.8, 1.2),
+    faults=(Kind.TERM, Kind.WORKER_KILL, Kind.DISCONNECT, Kind.CRASH),
+    fault_gap=(0.8, 0.9),
     stream_seconds=(0.5, 2.5),
     bulky_every=40,
-    lease=6,
+    lease=5,
     heartbeat=0.7,
     stall_timeout=1,
     grace=0.5,

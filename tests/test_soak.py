@@ -11,7 +11,7 @@ import pytest
 
 from midstream.hub import _endings
 from soak import records
-from soak.checker import CANCELLED, SOURCE_FAILED, WRITER_LOST, check
+from soak.checker import ANSWER_STOPPED, CANCELLED, SOURCE_FAILED, WRITER_LOST, check
 from soak.records import COMPLETED, NO_ANSWER, NOT_RESUMABLE, Fault, Reading, Run, Sample, Stream
 from soak.report import report
 from soak.running import STORES, soak
@@ -91,8 +91,8 @@ def test_faults_planted_on_the_wire_are_caught():
 
     run = soak("sqlite", settings, Tamperer)
 
-    assert found(run) >= {"loss", "duplicate", "changed", "false success", "requests", "leak"}
-    assert "hang" in found(replace(run, faults=[]))  # which a starved machine would excuse
+    planted = {"loss", "duplicate", "changed", "false success", "hang", "requests", "leak"}
+    assert found(run) >= planted
 
 
 def test_a_seed_fixes_the_scripts():
@@ -169,12 +169,6 @@ def test_no_fault_excuses_a_hang():
     assert found(run_of(hung, faults=faults)) == {"hang"}
 
 
-def test_a_hang_is_not_judged_if_the_machine_stood_still_for_much_of_it():
-    hung = reading_of(range(9), records.HUNG, in_log=False)
-    assert found(run_of(hung, faults=[fault(Kind.STARVED, lasting=20)])) == set()
-    assert found(run_of(hung, faults=[fault(Kind.STARVED, at=90, lasting=20)])) == {"hang"}
-
-
 @pytest.mark.parametrize(
     ("ending", "cause"),
     [
@@ -243,6 +237,14 @@ def test_an_error_has_the_next_seq_unless_its_writer_was_lost(ending, error_id):
     reading = replace(reading_of(range(10), ending), error_id=error_id)
     faults = [fault(Kind.KILL, "a"), fault(Kind.TERM, "a")]
     assert found(run_of(reading, faults=faults)) == {"loss"}
+
+
+def test_an_answer_that_ends_cleanly_half_way_must_fail_as_such():
+    stopped = {"script": Script(40, 1, breaks_cleanly=True), "finished": False, "broke": True}
+    assert found(run_of(reading_of(range(20), ANSWER_STOPPED), **stopped)) == set()
+    assert found(run_of(reading_of(range(19), ANSWER_STOPPED), **stopped)) == {"loss"}
+    assert found(run_of(reading_of(range(20)), **stopped)) == {"false success"}
+    assert found(run_of(reading_of(range(20), ANSWER_STOPPED))) == {"unexplained ending"}
 
 
 def test_a_dropped_reader_must_not_hear_of_it():
