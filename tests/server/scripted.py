@@ -73,9 +73,11 @@ class Scripted(ThreadingHTTPServer):
 
     request_queue_size = 1024
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Call)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.calls = queue.Queue()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

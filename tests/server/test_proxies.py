@@ -2,6 +2,7 @@
 
 import select
 import socket
+import ssl
 import subprocess
 import threading
 from base64 import b64encode
@@ -31,14 +32,14 @@ def secure(tmp_path_factory):
     with serving(MockModel(), ssl_keyfile=key, ssl_certfile=certificate) as url:
         port = int(url.rpartition(":")[2])
         trust = {"SSL_CERT_FILE": str(certificate)}
-        yield SimpleNamespace(url=url.replace("http:", "https:"), port=port, trust=trust)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        url = url.replace("http:", "https:")
+        yield SimpleNamespace(url=url, port=port, trust=trust, context=context)
 
 
-@pytest.fixture
-def proxy():
-    with Scripted() as proxy:
-        proxy.address = proxy.url.replace("//", "//me:hidden%40@")
-        yield proxy
+def signed_in(proxy):
+    return proxy.url.replace("//", "//me:hidden%40@")
 
 
 def tunnel(call, port):
@@ -61,9 +62,23 @@ def test_an_https_upstream_is_verified(secure):
         assert CALLERS[0].text(CALLERS[0].call(server.url)) == TEXT
 
 
-def test_an_https_upstream_is_reached_through_a_tunnel(secure, proxy):
-    env = {"HTTPS_PROXY": proxy.address, **secure.trust}
-    with Serve("--upstream", secure.url, env=env) as server:
+def test_nothing_is_lost_when_an_https_upstream_closes_ahead_of_the_relay(secure):
+    sent = [f"{number:0200}" for number in range(3000)]
+    with (
+        Scripted(secure.context) as upstream,
+        Serve("--upstream", upstream.url, env=secure.trust) as server,
+    ):
+        for _ in range(3):
+            asking = Asking(server)
+            upstream.call().stream(*(f"data: {each}\n\n".encode() for each in sent)).end()
+            assert outcome(asking.body()) == (sent, None)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_https_upstream_is_reached_through_a_tunnel(secure, scheme):
+    proxy = Scripted(secure.context if scheme == "https" else None)
+    env = {"HTTPS_PROXY": signed_in(proxy), **secure.trust}
+    with proxy, Serve("--upstream", secure.url, env=env) as server:
         refused = Asking(server)
         proxy.call().answer(b"private words", status=407)
         assert error_of(refused) == (502, "upstream_unreachable")
@@ -79,10 +94,10 @@ def test_an_https_upstream_is_reached_through_a_tunnel(secure, proxy):
         assert "hidden" not in server.output + server.log
 
 
-def test_an_http_upstream_is_named_to_the_proxy(proxy):
-    with refusing_port() as port:
+def test_an_http_upstream_is_named_to_the_proxy():
+    with Scripted() as proxy, refusing_port() as port:
         url = f"http://127.0.0.1:{port}"
-        with Serve("--upstream", url, env={"http_proxy": proxy.address}) as server:
+        with Serve("--upstream", url, env={"http_proxy": signed_in(proxy)}) as server:
             asking = Asking(server, "/v1?a=1")
             call = proxy.call().stream(b"data: 1\n\n")
             call.end()

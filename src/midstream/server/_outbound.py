@@ -1,6 +1,6 @@
 """The HTTP/1.1 client: connections to the upstream, and the responses that come over them.
 
-httptools parses. A connection's protocol is the `UpstreamResponse` that it carries, or `_Idle`
+httptools parses. A connection's protocol is the `UpstreamResponse` that it carries, or its `Link`
 between two. Nothing here raises for a failure: a response's `outcome` says what came, or why
 nothing did, as the resuming policy takes it. Every byte that came before a failure can be read.
 """
@@ -12,6 +12,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from time import monotonic
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -22,7 +23,7 @@ import httptools
 from midstream.asgi.messages import Headers
 from midstream.client.policy import Breakage, Outcome, RequestHead
 from midstream.server._http import MAX_HEAD_BYTES, encode_head, tokens
-from midstream.server._upstream import Origin, Upstream
+from midstream.server._upstream import Proxy, Upstream
 from midstream.stores.limits import CHUNK_BYTES, KIB
 
 _CONNECT_TIMEOUT = 10
@@ -46,6 +47,36 @@ _HEAD_TOO_LARGE = f"the upstream sent more than {MAX_HEAD_BYTES} bytes of header
 _SILENT = "the upstream fell silent"
 
 
+class Link(asyncio.Protocol):
+    """A connection: `transport` is its innermost layer of TLS, if it has any, and `tcp` the socket.
+
+    Reading is paused at the socket. A paused TLS layer drops what it holds when the peer closes.
+    """
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = self.tcp = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.tcp.abort()  # it is no answer to the next request
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.tcp.is_closing() or self.transport.is_closing())
+
+    @property
+    def has_sent_all(self) -> bool:
+        return not (self.tcp.get_write_buffer_size() or self.transport.get_write_buffer_size())
+
+    async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        loop = asyncio.get_running_loop()
+        secure = await loop.start_tls(self.transport, self, context, server_hostname=host)
+        self.transport = cast(asyncio.Transport, secure)
+
+    def set_reading(self, reads: bool) -> None:
+        if self.is_open:
+            (self.tcp.resume_reading if reads else self.tcp.pause_reading)()
+
+
 class UpstreamResponse(asyncio.Protocol):
     """One response, from before its head has come until it is closed."""
 
@@ -55,8 +86,8 @@ class UpstreamResponse(asyncio.Protocol):
         self.ends_by_closing = False
         self.has_begun = False
         self._method = method
-        self._transport: asyncio.Transport | None = None
-        self._on_reusable: Callable[[asyncio.Transport], object] | None = None
+        self._link: Link | None = None
+        self._on_reusable: Callable[[Link], object] | None = None
         self._is_over = False
         self._is_reusable = False
         self._parts: list[bytes] = []
@@ -73,14 +104,13 @@ class UpstreamResponse(asyncio.Protocol):
             lenient_spaces_after_chunk_size=True,
         )
 
-    async def await_head(
-        self,
-        transport: asyncio.Transport,
-        on_reusable: Callable[[asyncio.Transport], object] | None = None,
+    async def ask(
+        self, link: Link, message: list[bytes], on_reusable: Callable[[Link], object]
     ) -> None:
-        """Take over a connection whose request was just sent. `close` gives it to `on_reusable`."""
-        self._transport, self._on_reusable = transport, on_reusable
-        transport.set_protocol(self)
+        """Send a request, and wait for the head. `close` may give the link to `on_reusable`."""
+        self._link, self._on_reusable = link, on_reusable
+        link.transport.set_protocol(self)
+        link.transport.writelines(message)
         try:
             while self.outcome.status is None and not self._is_over:
                 await self._wait()
@@ -125,13 +155,15 @@ class UpstreamResponse(asyncio.Protocol):
         """Let go of the connection. What has come can still be read."""
         self._is_over, self._shortcut = True, None
         self._wake()
-        transport, self._transport = self._transport, None
-        if transport is None or transport.is_closing():
+        link, self._link = self._link, None
+        if link is None:
             return
-        if self._is_reusable and self._on_reusable and not transport.get_write_buffer_size():
-            self._on_reusable(transport)
+        if self._is_reusable and self._on_reusable and link.is_open and link.has_sent_all:
+            link.transport.set_protocol(link)
+            link.set_reading(True)
+            self._on_reusable(link)
         else:
-            transport.abort()
+            link.tcp.abort()
 
     # What the event loop calls.
 
@@ -159,8 +191,8 @@ class UpstreamResponse(asyncio.Protocol):
             except Exception as error:
                 waiter.set_exception(error)
         else:
-            if self._transport is not None and (parts or not waiter):
-                self._transport.pause_reading()  # until the reader wants more
+            if self._link is not None and (parts or not waiter):
+                self._link.set_reading(False)  # until the reader wants more
             self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -206,8 +238,8 @@ class UpstreamResponse(asyncio.Protocol):
             self._is_over, self._is_reusable = True, self._parser.should_keep_alive()
 
     async def _wait(self, silence: float | None = None) -> None:
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.resume_reading()
+        if self._link is not None:
+            self._link.set_reading(True)
         waiter = self._waiter = asyncio.get_running_loop().create_future()
         self._heard_at = monotonic()
         try:
@@ -225,16 +257,6 @@ class UpstreamResponse(asyncio.Protocol):
             self._waiter.set_result(None)
 
 
-class _Idle(asyncio.Protocol):
-    """A connection without a request. Whatever comes over it is no answer to the next one."""
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = transport
-
-    def data_received(self, data: bytes) -> None:
-        self._transport.close()
-
-
 class _TunnelRefused(OSError):
     pass
 
@@ -247,9 +269,9 @@ class Pool:
         self._proxy = proxy = upstream.proxy
         self._is_tunnelled = proxy is not None and self._origin.scheme == "https"
         self._first_hop = proxy.origin if proxy else self._origin
-        is_secure = "https" in (self._origin.scheme, self._first_hop.scheme)
-        self._tls = ssl.create_default_context() if is_secure else None
-        self._idle: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+        self._idle: dict[Link, asyncio.TimerHandle] = {}
+        if "https" in (self._origin.scheme, self._first_hop.scheme):
+            _tls_context()  # which takes a while to read the certificates
 
     async def send(
         self, request: RequestHead, body: bytes = b"", timeout: float | None = None
@@ -259,27 +281,25 @@ class Pool:
         response = UpstreamResponse(request.method)
         try:
             async with asyncio.timeout(timeout):
-                if (transport := self._take_idle()) is not None:
-                    transport.writelines(message)
-                    await response.await_head(transport, self._keep)
+                if (link := self._take_idle()) is not None:
+                    await response.ask(link, message, self._keep)
                     if response.has_begun or request.method not in _IDEMPOTENT:
                         return response
                     response = UpstreamResponse(request.method)  # it was closed as we took it
                 try:
                     async with asyncio.timeout(_CONNECT_TIMEOUT):
-                        transport = await self._connect()
+                        link = await self._connect()
                 except OSError as error:
                     response.fail(Breakage.UNREACHED, self._why_unreached(error))
                     return response
-                transport.writelines(message)
-                await response.await_head(transport, self._keep)
+                await response.ask(link, message, self._keep)
         except TimeoutError:
             response.fail(Breakage.SILENT, _SILENT)
         return response
 
     def close(self) -> None:
-        for transport in list(self._idle):
-            self._drop(transport)
+        for link in list(self._idle):
+            self._drop(link)
 
     def _encode(self, request: RequestHead, length: int) -> bytes:
         # Only the URL's path and query are used, so that nothing in a request can choose the host.
@@ -293,48 +313,34 @@ class Pool:
             headers += self._proxy.headers
         return encode_head(f"{request.method} {target} HTTP/1.1".encode("latin-1"), headers)
 
-    async def _connect(self) -> asyncio.Transport:
-        transport = await self._connect_to(self._first_hop)
-        if self._is_tunnelled:
-            try:
-                transport = await self._tunnel(transport)
-            except BaseException:
-                transport.abort()
-                raise
-        if transport.is_closing():
-            raise ConnectionResetError
-        return transport
-
-    async def _connect_to(self, origin: Origin) -> asyncio.Transport:
-        loop = asyncio.get_running_loop()
-        addresses = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+    async def _connect(self) -> Link:
+        loop, first = asyncio.get_running_loop(), self._first_hop
+        addresses = await loop.getaddrinfo(first.host, first.port, type=socket.SOCK_STREAM)
         connection = await aiohappyeyeballs.start_connection(
             addresses, happy_eyeballs_delay=_NEXT_ADDRESS_DELAY, socket_factory=_probing_socket
         )
-        tls, name = (self._tls, origin.host) if origin.scheme == "https" else (None, None)
-        transport, _ = await loop.create_connection(
-            _Idle, sock=connection, ssl=tls, server_hostname=name
-        )
-        return transport
+        _, link = await loop.create_connection(Link, sock=connection)
+        try:
+            if first.scheme == "https":
+                await link.start_tls(_tls_context(), first.host)
+            if self._proxy is not None and self._is_tunnelled:
+                await self._open_tunnel(link, self._proxy)
+                await link.start_tls(_tls_context(), self._origin.host)
+            if not link.is_open:
+                raise ConnectionResetError
+        except BaseException:
+            link.tcp.abort()
+            raise
+        return link
 
-    async def _tunnel(self, transport: asyncio.Transport) -> asyncio.Transport:
-        """Have the proxy connect to the upstream, and speak TLS with that."""
-        assert self._proxy is not None
-        assert self._tls is not None
+    async def _open_tunnel(self, link: Link, proxy: Proxy) -> None:
         target = self._origin.host_and_port.encode()
-        headers = [(b"host", target), *self._proxy.headers]
-        transport.write(encode_head(b"CONNECT %b HTTP/1.1" % target, headers))
+        head = encode_head(b"CONNECT %b HTTP/1.1" % target, [(b"host", target), *proxy.headers])
         response = UpstreamResponse("CONNECT")
-        await response.await_head(transport, lambda _: None)
+        await response.ask(link, [head], lambda _: None)
         status = response.outcome.status
-        if status is None or status >= 300 or transport.is_closing():
+        if status is None or status >= 300 or not link.is_open:
             raise _TunnelRefused(f"the proxy answered {status or 'nothing'} to CONNECT")
-        idle = _Idle()
-        secure = await asyncio.get_running_loop().start_tls(
-            transport, idle, self._tls, server_hostname=self._origin.host
-        )
-        idle.connection_made(secure := cast(asyncio.Transport, secure))
-        return secure
 
     def _why_unreached(self, error: OSError) -> str:
         is_proxys = self._proxy is not None and not isinstance(error, ssl.SSLError | TimeoutError)
@@ -353,25 +359,25 @@ class Pool:
                 reason = os.strerror(error.errno).lower() if error.errno else "no connection"
         return f"the proxy failed: {reason}" if is_proxys else reason
 
-    def _keep(self, transport: asyncio.Transport) -> None:
-        idle = _Idle()
-        idle.connection_made(transport)
-        transport.set_protocol(idle)
-        transport.resume_reading()
-        loop = asyncio.get_running_loop()
-        self._idle[transport] = loop.call_later(_IDLE_TIMEOUT, self._drop, transport)
+    def _keep(self, link: Link) -> None:
+        self._idle[link] = asyncio.get_running_loop().call_later(_IDLE_TIMEOUT, self._drop, link)
 
-    def _take_idle(self) -> asyncio.Transport | None:
+    def _take_idle(self) -> Link | None:
         while self._idle:
-            transport, timer = self._idle.popitem()
+            link, timer = self._idle.popitem()
             timer.cancel()
-            if not transport.is_closing():
-                return transport
+            if link.is_open:
+                return link
         return None
 
-    def _drop(self, transport: asyncio.Transport) -> None:
-        self._idle.pop(transport).cancel()
-        transport.abort()
+    def _drop(self, link: Link) -> None:
+        self._idle.pop(link).cancel()
+        link.tcp.abort()
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
 
 
 def _why_lost(error: Exception) -> str:
