@@ -9,10 +9,11 @@ import os
 import platform
 import re
 import sys
+import time
 import traceback
 from pathlib import Path
 
-from benchmarks.harness import Options, Row, Spoiled
+from benchmarks.harness import BUILD, FAILURES, Options, Row, Spoiled
 
 HERE = Path(__file__).parent
 
@@ -32,8 +33,8 @@ def figure(value: float) -> str:
 
 def describe(row: Row | Spoiled) -> str:
     if isinstance(row, Spoiled):
-        return f"{row.work:<16} {row.case:<40} SPOILED: {row.reason}"
-    line = f"{row.work:<16} {row.case:<40} {figure(row.ours):>11} {row.unit}"
+        return f"{row.work:<22} {row.case:<44} SPOILED: {row.reason}"
+    line = f"{row.work:<22} {row.case:<44} {figure(row.ours):>11} {row.unit}"
     if row.ratio is not None:
         line += f"  {row.ratio:5.2f}x {row.peer} ({figure(row.theirs)})"
     if row.goal is not None:
@@ -44,6 +45,7 @@ def describe(row: Row | Spoiled) -> str:
 def environment() -> dict[str, object]:
     packages = {package.name: package.version for package in importlib.metadata.distributions()}
     return {
+        "build": BUILD,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "cpus": os.cpu_count(),
@@ -51,18 +53,34 @@ def environment() -> dict[str, object]:
     }
 
 
-def save(path: Path, suite: str, options: Options, rows: list[Row], spoiled: list[Spoiled]) -> None:
-    """Replace one suite's results in the file, and keep the others."""
-    results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-    results[suite] = {
+def measure(suite: str, options: Options) -> dict:
+    """Run a suite, printing each row as it comes. If it breaks off, the rows so far are kept."""
+    print(f"# {suite}", flush=True)
+    started, rows, spoiled = time.monotonic(), [], []
+    try:
+        for row in importlib.import_module(f"benchmarks.{suite}").run(options):
+            print(describe(row), flush=True)
+            (spoiled if isinstance(row, Spoiled) else rows).append(row)
+    except FAILURES as error:
+        traceback.print_exc()
+        spoiled.append(Spoiled(suite, "its remaining rows", f"{type(error).__name__}: {error}"))
+    seconds = round(time.monotonic() - started)
+    print(f"# {suite} took {seconds} s", flush=True)
+    return {
         **dataclasses.asdict(options),
         **environment(),
+        "seconds": seconds,
         "rows": [
             {**dataclasses.asdict(row), "ratio": row.ratio, "missed": row.missed} for row in rows
         ],
         "spoiled": [dataclasses.asdict(row) for row in spoiled],
     }
-    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def save(path: Path, suite: str, result: dict) -> None:
+    """Replace one suite's result in the file, and keep the others."""
+    results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    path.write_text(json.dumps(results | {suite: result}, indent=1) + "\n", encoding="utf-8")
 
 
 def main() -> None:
@@ -77,21 +95,15 @@ def main() -> None:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
 
     options = Options(arguments.scale, arguments.quick)
-    broken = []
+    spoiled = []
     for name in arguments.names or suites:
-        print(f"# {name}", flush=True)
-        rows, spoiled = [], []
-        try:
-            for row in importlib.import_module(f"benchmarks.{name}").run(options):
-                print(describe(row), flush=True)
-                (spoiled if isinstance(row, Spoiled) else rows).append(row)
-        except Exception:
-            traceback.print_exc()
-            broken.append(name)
-        if arguments.json and name not in broken:
-            save(arguments.json, name, options, rows, spoiled)
-    if broken:
-        sys.exit(f"These suites broke off, and are not saved: {', '.join(broken)}")
+        result = measure(name, options)
+        if arguments.json and result["rows"]:
+            save(arguments.json, name, result)
+        if result["spoiled"]:
+            spoiled.append(name)
+    if spoiled:
+        sys.exit(f"These suites have spoiled rows: {' '.join(spoiled)}")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import asyncio
 import json
 import sys
 import tempfile
-import time
 import uuid
-from contextlib import ExitStack
+from contextlib import contextmanager
+from functools import partial
 
 import httpx2
 import uvicorn
@@ -18,9 +18,11 @@ from a2a.utils.proto_utils import parse_lenient
 from google.protobuf.json_format import MessageToDict
 from jsonrpc.jsonrpc2 import JSONRPC20Response
 from sse_starlette import ServerSentEvent
-from starlette.responses import JSONResponse
 
-from benchmarks.harness import Contender, Row, compare
+from benchmarks.harness import Contender, at_most_more, compare, cost
+from benchmarks.load.latency import awake
+from benchmarks.load.lineup import Lineup
+from benchmarks.load.servers import Server
 from midstream import a2a
 from midstream.asgi import ResumableAgent
 from midstream.hub import Hub
@@ -92,16 +94,11 @@ def wire_rows(options, case, text):
 
 
 def serve(port, variant):
-    """A stock agent under uvicorn, which also tells how much CPU time its process has used."""
+    """A stock agent under uvicorn."""
     with tempfile.TemporaryDirectory() as folder:
-        agent = agent_app(Desk(folder), task_store=InMemoryTaskStore())
+        app = agent_app(Desk(folder), task_store=InMemoryTaskStore())
         if variant != "bare":
-            agent = ResumableAgent(agent, Hub(variant.replace("FOLDER", folder)))
-
-        async def app(scope, receive, send):
-            is_clock = scope.get("path") == "/cpu"
-            await (JSONResponse(time.process_time()) if is_clock else agent)(scope, receive, send)
-
+            app = ResumableAgent(app, Hub(variant.replace("FOLDER", folder)))
         uvicorn.run(app, host="127.0.0.1", port=port, log_level="critical")
 
 
@@ -113,35 +110,33 @@ async def run_task(http, chunks):
         raise AssertionError("the task's events did not all arrive")
 
 
-async def server_seconds(port, tasks, at_once, chunks):
-    headers = {"A2A-Version": "1.0"}
-    async with httpx2.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers=headers) as http:
-        started = (await http.get("/cpu")).json()
-        for _ in range(max(1, tasks // at_once)):
+async def ms_per_task(server, *, batches, at_once, chunks):
+    url, headers = f"http://127.0.0.1:{server.port}", {"A2A-Version": "1.0"}
+    async with httpx2.AsyncClient(base_url=url, headers=headers, timeout=60) as http:
+        started = server.cpu_seconds()
+        for _ in range(batches):
             await asyncio.gather(*(run_task(http, chunks) for _ in range(at_once)))
-        return (await http.get("/cpu")).json() - started
+        return (server.cpu_seconds() - started) * 1000 / (batches * at_once)
+
+
+@contextmanager
+def agent(name):
+    port = free_port()
+    with running([sys.executable, "-m", "benchmarks.agents", port, VARIANTS[name]], port) as child:
+        yield Server(name, port, (child.pid,))
 
 
 def overhead_rows(options):
-    ports = {name: free_port() for name in VARIANTS}
-    with ExitStack() as servers:
-        for name, port in ports.items():
-            command = [sys.executable, "-m", "benchmarks.agents", port, VARIANTS[name]]
-            servers.enter_context(running(command, port))
+    unit, goal = "ms CPU/task", at_most_more(15)
+    with Lineup({name: partial(agent, name) for name in VARIANTS}) as lineup:
         for tasks, at_once, chunks in LOADS:
-            load = options.size(tasks), at_once, chunks
-            rounds = [
-                {name: asyncio.run(server_seconds(port, *load)) for name, port in ports.items()}
-                for _ in range(options.rounds)
-            ]
-            best = {name: min(times[name] for times in rounds) for name in ports}
-            bare = best.pop("bare")
-            for store, seconds in best.items():
+            batches = max(1, options.size(tasks) // at_once)
+            workload = partial(ms_per_task, batches=batches, at_once=at_once, chunks=chunks)
+            cpu = lineup.race(options.rounds, workload, run=awake)
+            bare = cpu.pop("bare")
+            for store, ours in cpu.items():
                 case = f"{store}, {chunks} chunks a task, {at_once} at once"
-                added = 100 * (seconds / bare - 1)
-                yield Row(
-                    "ResumableAgent", case, added, "% more CPU", goal=15, lower_is_better=True
-                )
+                yield cost("ResumableAgent", case, ours, unit, "the bare agent", bare, goal)
 
 
 def run(options):

@@ -72,7 +72,8 @@ async function race(chunks, headers) {
   for (let round = 0; round <= rounds; round++) {
     for (const [name, contender] of Object.entries(CONTENDERS)) {
       const before = process.cpuUsage();
-      if (!(await contender(respond(chunks, headers), size))) throw Error(`${name} lost events`);
+      const whole = await contender(respond(chunks, headers), size).catch((error) => error);
+      if (whole !== true) return { failure: `${name} failed: ${whole || "it lost events"}` };
       const { user, system } = process.cpuUsage(before);
       rates[name] = Math.max(rates[name] ?? 0, (1e6 * count) / (user + system));
     }

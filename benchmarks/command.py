@@ -5,9 +5,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.harness import Options, Row
+from benchmarks.harness import Options, Row, Spoiled, attempt, cost, member, row, take_turns
 from tests.support.models import WORDS, chat_frames
 
 COMMAND = [sys.executable, "-m", "midstream"]
@@ -29,10 +31,21 @@ def measure(*arguments: str) -> tuple[float, float]:
     return memory, seconds
 
 
-def help_seconds() -> float:
+class Reading(NamedTuple):
+    growth: float  # MB more than for a small file
+    rate: float  # MB/s
+
+
+def read(small: Path, large: Path, mode: list[str]) -> Reading:
+    base, _ = measure("read", str(small), *mode)
+    peak, seconds = measure("read", str(large), *mode)
+    return Reading(max(0, peak - base) / MB, large.stat().st_size / MB / seconds)
+
+
+def help_milliseconds() -> float:
     started = time.perf_counter()
     subprocess.run([*COMMAND, "--help"], stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) * 1000
 
 
 def write_stream(path: Path, size: int, words: list[str]) -> None:
@@ -44,9 +57,9 @@ def write_stream(path: Path, size: int, words: list[str]) -> None:
         file.write(finish + usage + done)
 
 
-def run(options: Options) -> Iterator[Row]:
-    milliseconds = 1000 * min(help_seconds() for _ in range(options.rounds))
-    yield Row("command", "--help", milliseconds, "ms", goal=200, lower_is_better=True)
+def run(options: Options) -> Iterator[Row | Spoiled]:
+    (milliseconds,) = take_turns(options.rounds, {"midstream": help_milliseconds}).values()
+    yield cost("command", "--help", milliseconds, "ms", goal=200)
 
     size = options.size(100)
     # Empty deltas make a large file with no answer in it, which must cost no memory.
@@ -58,9 +71,8 @@ def run(options: Options) -> Iterator[Row]:
             write_stream(large, size * MB, words)
             for mode in [], ["--json"], ["--events"]:
                 case = " ".join(["read", *mode]) + f", {size} MB, {name}"
-                base, _ = measure("read", str(small), *mode)
-                peak, seconds = measure("read", str(large), *mode)
-                growth, unit = max(0, peak - base) / MB, "MB more than a small file"
-                yield Row("command", case, growth, unit, goal=goal, lower_is_better=True)
+                reading = attempt("midstream", partial(read, small, large, mode))
+                unit = "MB more than a small file"
+                yield cost("command", case, member(reading, "growth"), unit, goal=goal)
                 if any(words):
-                    yield Row("command", case, size / seconds, "MB/s")
+                    yield row("command", case, member(reading, "rate"), "MB/s")

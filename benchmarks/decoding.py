@@ -13,15 +13,25 @@ from ld_eventsource.async_reader import _AsyncBufferedLineReader, _AsyncSSEReade
 from ld_eventsource.reader import _BufferedLineReader, _SSEReader
 from openai._streaming import SSEDecoder
 
-from benchmarks.harness import Contender, Options, Row, best_times, compare, geometric_mean
+from benchmarks.harness import (
+    BUILD,
+    Contender,
+    Options,
+    Row,
+    Spoiled,
+    best_times,
+    compare,
+    geometric_mean,
+    in_parts,
+)
 from benchmarks.sse_inputs import OTHER_SHAPES, SHAPES, cut, frames, recordings
 from midstream import sse
 from midstream.sse.framing import Framer
 
 LAUNCHDARKLY = "launchdarkly-eventsource"
 
-# The goals are for the compiled build. This one is for shapes that few streams have.
-ODD_GOAL = 1.2
+# For usual streams, for their mean, and for shapes that few streams have.
+GOAL, MEAN_GOAL, ODD_GOAL = {"compiled": (2, 3, 1.2), "interpreted": (None, 1.1, None)}[BUILD]
 
 
 def names_and_data(events) -> list[tuple[str, str]]:
@@ -97,7 +107,7 @@ def contender(name, read, chunks) -> Contender:
     return Contender(name, partial(read, chunks, deque(maxlen=0).append), answer)
 
 
-def race(options, work, case, chunks, goal, read=DECODE, peers=PEERS) -> Row:
+def race(options, work, case, chunks, goal, read=DECODE, peers=PEERS) -> Row | Spoiled:
     ours = contender("midstream", read, chunks)
     others = [contender(name, peer, chunks) for name, peer in peers.items()]
     return compare(options, work, case, ours, others, amount=len(ours.answer(None)), goal=goal)
@@ -112,7 +122,7 @@ def cuttings(stream_frames: list[bytes]) -> dict[str, list[bytes]]:
     }
 
 
-def usual_streams(options: Options) -> Iterator[Row]:
+def usual_streams(options: Options) -> Iterator[Row | Spoiled]:
     cases = {
         f"{shape}, {cutting}": chunks
         for shape, template in SHAPES.items()
@@ -121,12 +131,12 @@ def usual_streams(options: Options) -> Iterator[Row]:
     for work, read in (("decode", DECODE), ("Decoder.push", partial(pushed, sse.Decoder))):
         rows = []
         for case, chunks in cases.items():
-            rows.append(race(options, work, case, chunks, 2, read))
+            rows.append(race(options, work, case, chunks, GOAL, read))
             yield rows[-1]
-        yield geometric_mean(rows, goal=3)
+        yield geometric_mean(rows, goal=MEAN_GOAL)
 
 
-def other_streams(options: Options) -> Iterator[Row]:
+def other_streams(options: Options) -> Iterator[Row | Spoiled]:
     count = options.size(5000)
     plain = frames(SHAPES["event"], count)
     yield race(options, "decode", "7-byte chunks", cut(b"".join(plain[: count // 5]), 7), ODD_GOAL)
@@ -143,12 +153,12 @@ def other_streams(options: Options) -> Iterator[Row]:
     read_frames = partial(pushed, sse.FrameDecoder)
     read_async = partial(awaited, sse.adecode)
     for case, chunks in cuttings(plain).items():
-        yield race(options, "FrameDecoder", case, chunks, 2, read_frames)
-        yield race(options, "Framer.push", case, chunks, 2, partial(pushed, Framer))
-        yield race(options, "adecode", case, chunks, 2, read_async, ASYNC_PEERS)
+        yield race(options, "FrameDecoder", case, chunks, GOAL, read_frames)
+        yield race(options, "Framer.push", case, chunks, GOAL, partial(pushed, Framer))
+        yield race(options, "adecode", case, chunks, GOAL, read_async, ASYNC_PEERS)
 
 
-def real_streams(options: Options) -> Iterator[Row]:
+def real_streams(options: Options) -> Iterator[Row | Spoiled]:
     for folder in ("chat", "responses", "anthropic", "gemini", "a2a"):
         # Each is cut by itself, so that no chunk mixes two servers' line endings.
         cases = defaultdict(list)
@@ -157,10 +167,10 @@ def real_streams(options: Options) -> Iterator[Row]:
             for cutting, chunks in cuttings(stream_frames).items():
                 cases[f"{folder} recordings, {cutting}"] += chunks
         for case, chunks in cases.items():
-            yield race(options, "decode", case, chunks, 2)
+            yield race(options, "decode", case, chunks, GOAL)
 
 
-def growth(options: Options) -> Iterator[Row]:
+def growth(options: Options) -> Iterator[Row | Spoiled]:
     """Twice the input should take twice as long; quadratic work takes four times.
 
     The sizes are fixed. Below 32 MB the allocator reuses pages, which a larger run cannot.
@@ -178,6 +188,5 @@ def growth(options: Options) -> Iterator[Row]:
         yield Row("decode", case, double / single, unit, goal=3, lower_is_better=True)
 
 
-def run(options: Options) -> Iterator[Row]:
-    for rows in (usual_streams, other_streams, real_streams, growth):
-        yield from rows(options)
+def run(options: Options) -> Iterator[Row | Spoiled]:
+    return in_parts(options, usual_streams, other_streams, real_streams, growth)

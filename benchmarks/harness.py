@@ -3,10 +3,20 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+import pytest
+
+from midstream.sse import framing
+
+BUILD = "interpreted" if framing.__file__.endswith(".py") else "compiled"
+
+# The servers of tests/support skip or fail a test when their program is missing.
+FAILURES = Exception, pytest.skip.Exception, pytest.fail.Exception
 
 
 @dataclass(frozen=True)
@@ -16,7 +26,12 @@ class Options:
 
     @property
     def rounds(self) -> int:
-        return 3 if self.quick else 9
+        return 2 if self.quick else 5
+
+    @property
+    def long_rounds(self) -> int:
+        """For work that takes seconds, such as streams at a model's pace."""
+        return 1 if self.quick else 2
 
     def size(self, usual: int) -> int:
         """The size to give an input: `usual` times the scale, and a fifth of that when quick."""
@@ -75,8 +90,74 @@ def blaming(contender: str) -> Iterator[None]:
         yield
     except ContenderFailed:
         raise
-    except Exception as error:
+    except FAILURES as error:
         raise ContenderFailed(f"{contender} failed: {type(error).__name__}: {error}") from error
+
+
+Figure = float | ContenderFailed
+
+
+def attempt(contender: str, run: Callable[[], Any]) -> Any:
+    """What `run` returns or, in its place, this contender's failure."""
+    try:
+        with blaming(contender):
+            return run()
+    except ContenderFailed as failure:
+        return failure
+
+
+def take_turns(
+    rounds: int, runs: Mapping[str, Callable[[], Any]], best: Callable[[list], Any] = min
+) -> dict[str, Any]:
+    """Each contender's best figure, or its failure. In turns, all meet the same noise."""
+    figures = {name: [] for name in runs}
+    failures = {}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            if name not in failures:
+                figures[name].append(figure := attempt(name, run))
+                if isinstance(figure, ContenderFailed):
+                    failures[name] = figure
+    return {name: failures.get(name) or best(figures[name]) for name in runs}
+
+
+def member(result: Any, name: str) -> Figure:
+    """One of the figures of a run that gives several."""
+    return result if isinstance(result, ContenderFailed) else getattr(result, name)
+
+
+def row(
+    work: str,
+    case: str,
+    ours: Figure,
+    unit: str,
+    peer: str | None = None,
+    theirs: Figure | None = None,
+    goal: float | None = None,
+    lower_is_better: bool = False,
+) -> Row | Spoiled:
+    for figure in ours, theirs:
+        if isinstance(figure, ContenderFailed):
+            return Spoiled(work, case, str(figure))
+    return Row(work, case, ours, unit, peer, theirs, goal, lower_is_better)
+
+
+cost = partial(row, lower_is_better=True)
+
+
+def at_most_more(percent: float) -> float:
+    """The goal, as a ratio, of costing at most so much more than the peer."""
+    return round(100 / (100 + percent), 2)
+
+
+def in_parts(options: Options, *parts: Callable[[Options], Iterator]) -> Iterator[Row | Spoiled]:
+    """The rows of each part. One that breaks off does not stop the next."""
+    for part in parts:
+        try:
+            with blaming(part.__name__):
+                yield from part(options)
+        except ContenderFailed as failure:
+            yield Spoiled(part.__name__, "its remaining rows", str(failure))
 
 
 @dataclass(frozen=True)
@@ -116,32 +197,44 @@ def compare(
     amount: float,
     unit: str = "events/s",
     goal: float | None = None,
-) -> Row:
+) -> Row | Spoiled:
     """Time contenders that each do `amount` of work, and set ours against the fastest peer."""
-    expected = ours.answer(ours.run())
-    for peer in peers:
-        if peer.answer(peer.run()) != expected:
-            raise AssertionError(f"{work}, {case}: {peer.name} and {ours.name} disagree")
-    del expected
-
-    our_time, *times = best_times(options, [contender.run for contender in (ours, *peers)])
+    contenders = [ours, *peers]
+    runs = [blaming(contender.name)(contender.run) for contender in contenders]
+    try:
+        check_answers(contenders)
+        our_time, *times = best_times(options, runs)
+    except ContenderFailed as failure:
+        return Spoiled(work, case, str(failure))
     rates = {peer.name: amount / seconds for peer, seconds in zip(peers, times, strict=True)}
     fastest = max(rates, key=rates.__getitem__)
     theirs = rates.pop(fastest)
     return Row(work, case, amount / our_time, unit, fastest, theirs, goal, slower_peers=rates)
 
 
-def geometric_mean(rows: Iterable[Row], *, goal: float | None = None) -> Row:
+def check_answers(contenders: list[Contender]) -> None:
+    ours, *peers = contenders
+    with blaming(ours.name):
+        expected = ours.answer(ours.run())
+    for peer in peers:
+        with blaming(peer.name):
+            if peer.answer(peer.run()) != expected:
+                raise ContenderFailed(f"{peer.name} and {ours.name} disagree")
+
+
+def geometric_mean(rows: Sequence[Row | Spoiled], *, goal: float | None = None) -> Row | Spoiled:
     """One row that sums up rows of the same work and unit."""
-    rows = list(rows)
-    peers = {row.peer for row in rows}
+    for each in rows:
+        if isinstance(each, Spoiled):
+            return Spoiled(each.work, "geometric mean", each.reason)
+    peers = {each.peer for each in rows}
     return Row(
         rows[0].work,
         "geometric mean",
-        statistics.geometric_mean(row.ours for row in rows),
+        statistics.geometric_mean(each.ours for each in rows),
         rows[0].unit,
         peers.pop() if len(peers) == 1 else "the fastest peer of each",
-        statistics.geometric_mean(row.theirs for row in rows),
+        statistics.geometric_mean(each.theirs for each in rows),
         goal,
         rows[0].lower_is_better,
     )

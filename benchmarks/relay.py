@@ -80,8 +80,7 @@ def run(options: Options) -> Iterator[Row | Spoiled]:
         return
     sizes = {"readers": readers, "count": EVENTS, "rate": RATE / 2}
     with servers.app("bare") as source:
-        # Its chunks are judged as an answer's are, but no last one follows them.
-        ours = partial(midstream, source, "--no-check-endings"), partial(relayed_broadcast, **sizes)
+        ours = partial(midstream, source), partial(relayed_broadcast, **sizes)
         theirs = servers.nchan, partial(broadcast, **sizes)
         case = f"one stream to {readers:,} readers"
         yield from duel(options, case, ours, "nchan", theirs, cpu_goal=1 / 1.2)
@@ -105,7 +104,7 @@ def duel(
             for name, (start, _) in entries.items():
                 with blaming(name):
                     started[name] = stack.enter_context(start())
-            for _ in range(2 if options.quick else 4):  # the first has imports in it
+            for _ in range(1 + options.long_rounds):  # the first has imports in it
                 for name, (_, workload) in entries.items():
                     with blaming(name):
                         cpu[name].append(once(workload, started[name]))
@@ -141,8 +140,8 @@ async def chats(server: Server, *, streams: int) -> float:
     keys = new_keys(streams)
     calls, cpu = await timed(server, [chat_request(key) for key in keys])
     for call, key in zip(calls, keys, strict=True):
-        *chunks, done = call.data()
-        check(server, [*deltas(chunks), done], [*deltas(texts(key, EVENTS)), "[DONE]"])
+        (*chunks, done), (*sent, end) = call.data(), texts(key, EVENTS)
+        check(server, [*deltas(chunks), done], [*deltas(sent), end])
     return cpu / (streams * EVENTS)
 
 
@@ -160,8 +159,8 @@ def deltas(chunks) -> Iterator[str]:
 
 
 @contextmanager
-def midstream(upstream: Server, *options: str) -> Iterator[Server]:
-    with Serve("--upstream", f"http://127.0.0.1:{upstream.port}", *options) as serve:
+def midstream(upstream: Server) -> Iterator[Server]:
+    with Serve("--upstream", f"http://127.0.0.1:{upstream.port}") as serve:
         yield Server("midstream", serve.port, (serve.process.pid,))
 
 

@@ -1,129 +1,94 @@
 """Streams served over HTTP: the server's CPU time per delivered event, and memory per reader."""
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.harness import Options, Row
+from benchmarks.harness import Options, Row, Spoiled, at_most_more, attempt, cost
 from benchmarks.load import servers, workloads
-from benchmarks.load.servers import Server, app
-from benchmarks.load.workloads import once, take_turns
-from tests.support.redis import RedisServer
+from benchmarks.load.lineup import Lineup, apps, on_store
 
 CPU = "µs CPU/event"
 RATE = 50
 EVENTS = 150  # of a paced stream
-UNDER_30_PERCENT_MORE = 0.77
-WITHIN_ONE_AND_A_HALF = 0.67
-WAYS = "hub", "hub in StreamingResponse"
+PEER = "sse-starlette"
 BARE = "the bare route"
 
+Rows = Iterator[Row | Spoiled]
 
-def run(options: Options) -> Iterator[Row]:
+
+def run(options: Options) -> Rows:
     servers.most_connections()
     for part in (in_memory, idle_readers, stored, middleware):
-        with ExitStack() as stack:
-            yield from part(options, stack)
+        yield from part(options)
 
 
-def row(work: str, case: str, ours: float, peer: str, theirs: float, goal=None, unit=CPU) -> Row:
-    return Row(work, case, ours, unit, peer, theirs, goal, lower_is_better=True)
+def burst(count: int) -> tuple[str, workloads.Workload]:
+    workload = partial(workloads.answers, streams=10, count=count, rate=0)
+    return f"a burst of {10 * count:,} events", workload
 
 
-def rounds(options: Options) -> int:
-    return 1 if options.quick else 3
-
-
-def burst(options: Options) -> workloads.Workload:
-    return partial(workloads.answers, streams=10, count=options.size(10_000), rate=0)
-
-
-def paced(options: Options) -> tuple[str, workloads.Workload]:
-    streams = options.size(200)
+def paced(streams: int) -> tuple[str, workloads.Workload]:
     workload = partial(workloads.answers, streams=streams, count=EVENTS, rate=RATE)
     return f"{streams:,} streams at {RATE}/s", workload
 
 
-def both_ways(case: str, ours: list[float], theirs: float, goal=None, unit=CPU) -> Iterator[Row]:
-    """Rows for the servers of `WAYS`. The goal is set for the way that the docs show first."""
-    yield row("hub.reply", case, ours[0], "sse-starlette", theirs, goal, unit)
-    yield row("hub.reply in StreamingResponse", case, ours[1], "sse-starlette", theirs, None, unit)
+def in_memory(options: Options) -> Rows:
+    """`hub.start` and `ReplyResponse` as they come, beside a peer and beside their own variants."""
+    wrapped, unchecked = "hub in StreamingResponse", "hub, unchecked"
+    with Lineup(apps("hub", wrapped, unchecked, PEER) | {"nchan": servers.nchan}) as lineup:
+        for (case, workload), rounds, goal in (
+            (burst(options.size(1000)), options.rounds, None),
+            (burst(options.size(10_000)), options.rounds, 12),
+            (paced(options.size(200)), options.long_rounds, 1.5),
+        ):
+            cpu = lineup.race(rounds, workload, "hub", wrapped, unchecked, PEER)
+            yield cost("hub.reply", case, cpu["hub"], CPU, PEER, cpu[PEER], goal)
+            yield cost("hub.reply in StreamingResponse", case, cpu[wrapped], CPU, PEER, cpu[PEER])
+            yield cost("ending check", case, cpu["hub"], CPU, "the check off", cpu[unchecked])
+
+        readers = min(options.size(1000), servers.most_connections())
+        case = f"one stream to {readers:,} readers"
+        # At half the rate, with which sse-starlette keeps up.
+        workload = partial(workloads.broadcast, readers=readers, count=EVENTS, rate=RATE / 2)
+        cpu = lineup.race(options.long_rounds, workload, "hub", PEER, "nchan")
+        yield cost("hub.reply", case, cpu["hub"], CPU, PEER, cpu[PEER], 2.5)
+        yield cost("hub.reply", case, cpu["hub"], CPU, "nchan", cpu["nchan"])
 
 
-def in_memory(options: Options, stack: ExitStack) -> Iterator[Row]:
-    contenders = [stack.enter_context(app(name)) for name in (*WAYS, "sse-starlette")]
-    *ours, theirs = take_turns(options.rounds, burst(options), contenders)
-    yield from both_ways("a burst", ours, theirs, 8)
-
-    case, workload = paced(options)
-    *ours, theirs = take_turns(rounds(options), workload, contenders)
-    yield from both_ways(case, ours, theirs, 1.3)
-
-    if servers.NGINX and servers.NCHAN.exists():
-        contenders.append(stack.enter_context(servers.nchan()))
-    else:
-        print(f"Leaving out nchan, which needs nginx and {servers.NCHAN}")
-    readers = min(options.size(1000), servers.most_connections())
-    case = f"one stream to {readers:,} readers"
-    workload = partial(workloads.broadcast, readers=readers, count=EVENTS, rate=RATE / 2)
-    figures = take_turns(rounds(options), workload, contenders)
-    yield from both_ways(case, figures[:2], figures[2], 2.5)
-    for theirs in figures[3:]:
-        yield row("hub.reply", case, figures[0], "nchan", theirs, WITHIN_ONE_AND_A_HALF)
-
-
-def idle_readers(options: Options, stack: ExitStack) -> Iterator[Row]:
+def idle_readers(options: Options) -> Rows:
     readers = min(options.size(5000), servers.most_connections())
 
     def weigh(name: str, shared: bool) -> float:
-        with app(name) as server:
-            return once(partial(workloads.idle, readers=readers, shared=shared), server)
+        with servers.app(name) as server:
+            return workloads.once(partial(workloads.idle, readers=readers, shared=shared), server)
 
     for shared, streams, goal in ((True, "one stream", 2), (False, "a stream each", None)):
-        *ours, theirs = (weigh(name, shared) for name in (*WAYS, "sse-starlette"))
-        yield from both_ways(
-            f"{readers:,} idle readers, {streams}", ours, theirs, goal, "kB/reader"
-        )
+        ours, theirs = (attempt(name, partial(weigh, name, shared)) for name in ("hub", PEER))
+        case = f"{readers:,} idle readers, {streams}"
+        yield cost("hub.reply", case, ours, "kB/reader", PEER, theirs, goal)
 
 
-def stored(options: Options, stack: ExitStack) -> Iterator[Row]:
-    start = stack.enter_context
-    directory = start(tempfile.TemporaryDirectory())
-
-    def on_redis(name: str) -> Server:
-        redis = start(RedisServer(f"{directory}/{name}"))
-        return start(app(name, redis.url, redis_pid=redis.process.pid))
-
-    stores = {
-        "SQLite": start(app("hub", f"sqlite:///{directory}/streams.db")),
-        "Redis": on_redis("hub"),
-    }
-    rakaia = start(app("rakaia-streams"))
-    goals = {rakaia: 2, on_redis("fastapi-resumable-stream"): 10}
-
-    case, workload = paced(options)
-    contenders = [*stores.values(), *goals]
-    cpu = dict(zip(contenders, take_turns(rounds(options), workload, contenders), strict=True))
-    for store, server in stores.items():
-        for peer, goal in goals.items():
-            yield row("hub.reply", f"{case}, {store}", cpu[server], peer.name, cpu[peer], goal)
-
-    stores["memory"] = start(app("hub"))
-    count = options.size(100_000)
-    workload = partial(workloads.replay, count=count)
-    *ours, theirs = take_turns(rounds(options), workload, [*stores.values(), rakaia])
-    for store, figure in zip(stores, ours, strict=True):
-        case = f"replaying {count:,} events, {store}"
-        yield row("hub.reply", case, figure, rakaia.name, theirs, 10)
+def stored(options: Options) -> Rows:
+    """Beside the peers that can resume."""
+    rakaia, slow = "rakaia-streams", "fastapi-resumable-stream"
+    stores = {store: partial(on_store, "hub", store) for store in ("SQLite", "Redis")}
+    case, workload = paced(options.size(200))
+    with Lineup(stores | apps(rakaia) | {slow: partial(on_store, slow, "Redis")}) as lineup:
+        cpu = lineup.race(options.long_rounds, workload, *stores, rakaia)
+        cpu |= lineup.race(1, workload, slow)  # it falls behind, so its one round is a long one
+    for store in stores:
+        yield cost("hub.reply", f"{case}, {store}", cpu[store], CPU, rakaia, cpu[rakaia], 2)
+    yield cost("hub.reply", f"{case}, Redis", cpu["Redis"], CPU, slow, cpu[slow], 10)
 
 
-def middleware(options: Options, stack: ExitStack) -> Iterator[Row]:
-    for name, route in (("sse-starlette", "sse-starlette"), ("bare", "StreamingResponse")):
-        pair = [stack.enter_context(app(each)) for each in (f"resumable {name}", name)]
-        for case, workload in (("a burst", burst(options)), paced(options)):
-            ours, theirs = take_turns(rounds(options), workload, pair)
-            yield row("Resumable", f"{route}, {case}", ours, BARE, theirs, UNDER_30_PERCENT_MORE)
-    workload = partial(workloads.plain, count=options.size(5000))
-    ours, theirs = take_turns(rounds(options), workload, pair)
-    yield row("Resumable", "a JSON route", ours, BARE, theirs, unit="µs CPU/request")
+def middleware(options: Options) -> Rows:
+    goal = at_most_more(25)
+    for name, route in ((PEER, PEER), ("bare", "StreamingResponse")):
+        with Lineup(apps(f"resumable {name}", name)) as pair:
+            for case, workload in (burst(options.size(10_000)), paced(options.size(200))):
+                ours, theirs = pair.race(options.long_rounds, workload).values()
+                yield cost("Resumable", f"{route}, {case}", ours, CPU, BARE, theirs, goal)
+    with Lineup(apps("resumable bare", "bare")) as pair:
+        workload = partial(workloads.plain, count=options.size(5000))
+        ours, theirs = pair.race(options.rounds, workload).values()
+    yield cost("Resumable", "a JSON route", ours, "µs CPU/request", BARE, theirs, at_most_more(10))

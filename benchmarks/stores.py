@@ -1,70 +1,98 @@
 """The shared stores through `Hub`: committed events a second, latency, and the cost of a resume.
 
 Rates and latencies are wall-clock figures, since they include waiting for the disk and for servers.
-They need a quiet machine. A rate is the best of three rounds, and a p99 their median.
+They need a quiet machine. A rate is the best of its rounds, and a p99 their median.
 CPU figures are the hub's process alone, without the server. PostgreSQL syncs every commit.
 """
 
 import asyncio
 import multiprocessing
 import statistics
-import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import aclosing
+from functools import partial
+from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.harness import Options, Row
+from benchmarks.harness import Options, Row, Spoiled, attempt, cost, in_parts, member, row
+from benchmarks.load.lineup import new_store, postgres
 from midstream.hub import Hub
-from tests.support.postgres import PostgresServer, pgbouncer
-from tests.support.redis import RedisServer
+from tests.support.postgres import pgbouncer
 
 STREAMS = 200
 RATE = 50  # events a second in each paced stream
 FILLER = "the river runs to the sea, é海 " * 6  # makes an event as large as a model's
 
 
-def run(options: Options) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as directory, RedisServer(directory) as redis:
-        yield from measure(options, "SQLite", f"sqlite:///{directory}/streams.db", 100_000, 50)
-        yield from measure(options, "Redis", redis.url, 50_000, 50)
-    with PostgresServer(fsync="on", shared_buffers="128MB") as postgres:  # its own defaults
-        yield from measure(options, "PostgreSQL", postgres.url, 100_000, 30)
-        with pgbouncer(postgres, pool_size=20) as pooled:
+Rows = Iterator[Row | Spoiled]
+
+
+class Delivery(NamedTuple):
+    p99: float  # ms
+    cpu: float  # µs an event
+
+
+def run(options: Options) -> Rows:
+    return in_parts(options, on_sqlite, on_redis, on_postgres)
+
+
+def on_sqlite(options: Options) -> Rows:
+    with new_store("SQLite") as (url, _):
+        yield from measure(options, "SQLite", url, 100_000, 50)
+
+
+def on_redis(options: Options) -> Rows:
+    with new_store("Redis") as (url, _):
+        yield from measure(options, "Redis", url, 50_000, 50)
+
+
+def on_postgres(options: Options) -> Rows:
+    with postgres() as server:
+        yield from measure(options, "PostgreSQL", server.url, 100_000, 30)
+        with pgbouncer(server, pool_size=20) as pooled:
             yield from measure(options, "PgBouncer", f"{pooled}?schema=pooled", 100_000, 50)
 
 
-def measure(options: Options, store: str, url: str, rate_goal: int, p99_goal: int) -> Iterator[Row]:
+def measure(options: Options, store: str, url: str, rate_goal: int, p99_goal: int) -> Rows:
     """The goals are events a second, and milliseconds to a reader in another process."""
 
-    def cost(case: str, value: float, unit: str, goal: float | None = None) -> Row:
-        return Row(store, case, value, unit, goal=goal, lower_is_better=True)
+    def best_rate() -> float:
+        count = options.size(1000)
+        return max(uvloop.run(throughput(url, count)) for _ in range(options.long_rounds))
 
-    rate = max(uvloop.run(throughput(url, options.size(1500))) for _ in range(3))
-    yield Row(store, f"committed, {STREAMS} streams", rate, "events/s", goal=rate_goal)
-
-    count = options.size(5 * RATE)
-    paced = f"{STREAMS * RATE:,} events/s"
-    for place, elsewhere, goal in (("same", False, 25), ("another", True, p99_goal)):
-        started = time.process_time()
+    def under_load(elsewhere: bool) -> Delivery:
+        count, started = options.size(2 * RATE), time.process_time()
         rounds = [uvloop.run(latency(url, STREAMS, count, elsewhere=elsewhere)) for _ in range(3)]
         cpu = (time.process_time() - started) / sum(map(len, rounds))
-        yield cost(
-            f"{paced}, p99, {place} process", statistics.median(map(p99, rounds)) * 1000, "ms", goal
-        )
+        return Delivery(statistics.median(map(p99, rounds)) * 1000, cpu * 1e6)
+
+    def lone_token(elsewhere: bool) -> float:
+        return statistics.median(uvloop.run(latency(url, 1, RATE, elsewhere=elsewhere))) * 1000
+
+    def resume_growth(length: int) -> float:
+        long, short = uvloop.run(resume_times(url, [length, 1000]))
+        return long / short
+
+    rate = attempt(store, best_rate)
+    yield row(store, f"committed, {STREAMS} streams", rate, "events/s", goal=rate_goal)
+
+    paced = f"{STREAMS * RATE:,} events/s"
+    for place, elsewhere, goal in (("same", False, 25), ("another", True, p99_goal)):
+        delivery = attempt(store, partial(under_load, elsewhere))
+        delay = member(delivery, "p99")
+        yield cost(store, f"{paced}, p99, {place} process", delay, "ms", goal=goal)
         if not elsewhere:
-            yield cost(f"{paced}, written and read", cpu * 1e6, "µs CPU/event")
+            yield cost(store, f"{paced}, written and read", member(delivery, "cpu"), "µs CPU/event")
+        delay = attempt(store, partial(lone_token, elsewhere))
+        yield cost(store, f"lone token, median, {place} process", delay, "ms")
 
-    for place, elsewhere in (("same", False), ("another", True)):
-        delays = uvloop.run(latency(url, 1, 2 * RATE, elsewhere=elsewhere))
-        yield cost(f"lone token, median, {place} process", statistics.median(delays) * 1000, "ms")
-
-    long = options.size(1_000_000)
-    ours, theirs = uvloop.run(resume_times(url, [long, 1000]))
-    case = f"resume near the end of {long:,}"
-    yield Row(store, case, ours * 1000, "ms", "of 1,000", theirs * 1000, 0.8, lower_is_better=True)
+    length = options.size(100_000)
+    growth = attempt(store, partial(resume_growth, length))
+    case = f"resume near the end of {length:,}"
+    yield cost(store, case, growth, "times as long as of 1,000", goal=1.25)
 
 
 def p99(values: list[float]) -> float:

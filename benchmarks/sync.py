@@ -4,13 +4,14 @@ A run is timed by the clock, since time spent waiting for another thread is part
 """
 
 import asyncio
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from queue import Queue
 
-from benchmarks.harness import Row
+from benchmarks.harness import row, take_turns
+from benchmarks.load.lineup import new_store
 from midstream.hub import Hub, SyncHub
 
 PAYLOAD = {"text": "a token or two"}
@@ -64,16 +65,23 @@ def sync_hub_seconds(url, write, streams, count):
     return seconds
 
 
+def events_a_second(seconds, store, write, streams, count):
+    with new_store(store) as (url, _):
+        return streams * count / seconds(url, write, streams, count)
+
+
 def run(options):
-    events = options.size(200_000)
+    def in_a_loop(*arguments):
+        return asyncio.run(hub_seconds(*arguments))
+
+    events = options.size(100_000)
     ways = [("writer", write_sync, write_async), ("start", start_sync, start_async)]
-    for store, (way, blocking, awaited), streams in product(["memory", "sqlite"], ways, [1, 50]):
-        count, ours, theirs = max(1, events // streams), [], []
-        for _ in range(options.rounds):
-            with tempfile.TemporaryDirectory() as directory:
-                url = "memory://" if store == "memory" else f"sqlite:///{directory}/"
-                ours.append(sync_hub_seconds(f"{url}a.db", blocking, streams, count))
-                theirs.append(asyncio.run(hub_seconds(f"{url}b.db", awaited, streams, count)))
+    for store, (way, blocking, awaited), streams in product(["memory", "SQLite"], ways, [1, 50]):
+        sizes = streams, max(1, events // streams)
+        runs = {
+            "SyncHub": partial(events_a_second, sync_hub_seconds, store, blocking, *sizes),
+            "Hub": partial(events_a_second, in_a_loop, store, awaited, *sizes),
+        }
+        ours, theirs = take_turns(options.rounds, runs, best=max).values()
         case = f"{way}, {store}, {streams} at once"
-        rate, peer_rate = (count * streams / min(times) for times in (ours, theirs))
-        yield Row("SyncHub writes", case, rate, "events/s", "Hub", peer_rate, goal=0.5)
+        yield row("SyncHub writes", case, ours, "events/s", "Hub", theirs, goal=0.5)

@@ -51,11 +51,11 @@ def application(answer, begin=None, read=None, *routes: Route) -> Starlette:
     return Starlette(routes=routes)
 
 
-def hub(store: str = "memory://", *, wrapped: bool = False):
+def hub(store: str = "memory://", *, wrapped: bool = False, check_endings: bool = True):
     from midstream.asgi.starlette import ReplyResponse
     from midstream.hub import Hub
 
-    hub = Hub(store)
+    hub = Hub(store, check_endings=check_endings)
 
     async def respond(stream_id: str, request: Request):
         reply = await hub.reply(stream_id, request.headers.get("last-event-id"))
@@ -74,6 +74,21 @@ def hub(store: str = "memory://", *, wrapped: bool = False):
         return await respond(request.path_params["key"], request)
 
     return application(answer, begin, read)
+
+
+def topics(store: str = "memory://"):
+    from midstream.asgi.starlette import follow_topic, start_topic
+    from midstream.hub import Hub
+
+    hub = Hub(store)
+
+    async def answer(request):
+        return await start_topic(request, hub.topic(request.path_params["key"]), source(request))
+
+    async def read(request):
+        return await follow_topic(request, hub.topic(request.path_params["key"]))
+
+    return application(answer, None, None, Route("/streams/{key}", read))
 
 
 def sse_starlette():
@@ -164,32 +179,28 @@ def bare():
 
 def model():
     """A Chat Completions server. Its prompt is `KEY COUNT RATE`."""
-    head = pool()[0].partition('"choices"')[0]
-    stop = head + '"choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}'
-
-    async def frames(key, count, rate):
-        async for frame in produce(key, count, rate, FRAME):
-            yield frame
-        yield FRAME.format(stop) + FRAME.format("[DONE]")
 
     async def complete(request):
         prompt = (await request.json())["messages"][0]["content"]
-        return StreamingResponse(frames(*map(int, prompt.split())), media_type="text/event-stream")
+        frames = produce(*map(int, prompt.split()), FRAME)
+        return StreamingResponse(frames, media_type="text/event-stream")
 
     return Starlette(routes=[Route("/v1/chat/completions", complete, methods=["POST"])])
 
 
-def resumable(app):
+def resumable(app, store: str = "memory://"):
     from midstream.asgi import Resumable
     from midstream.hub import Hub
 
-    app.add_middleware(Resumable, hub=Hub())
+    app.add_middleware(Resumable, hub=Hub(store))
     return app
 
 
 APPS = {
     "hub": hub,
     "hub in StreamingResponse": lambda: hub(wrapped=True),
+    "hub, unchecked": lambda: hub(check_endings=False),
+    "topics": topics,
     "sse-starlette": sse_starlette,
     "rakaia-streams": rakaia,
     "fastapi-resumable-stream": resumable_stream,
@@ -197,6 +208,7 @@ APPS = {
     "resumable bare": lambda: resumable(bare()),
     "resumable sse-starlette": lambda: resumable(sse_starlette()),
     "model": model,
+    "resumable model": lambda store: resumable(model(), store),
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The events that every server sends, and that every reader must get."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from functools import cache
@@ -19,10 +20,19 @@ def pool(template: str = "{}") -> list[str]:
     return [template.format(to_json(chunk)) for chunk in chunks]
 
 
+@cache
+def ending(template: str = "{}") -> list[str]:
+    """What makes an answer whole. Without it, midstream would fail the stream."""
+    (last,) = values(1)
+    last["choices"][0] |= {"delta": {}, "finish_reason": "stop"}
+    return [template.format(to_json(last)), template.format("[DONE]")]
+
+
 def texts(key: int, count: int, template: str = "{}") -> Iterator[str]:
-    """The events of stream `key`. Each stream begins elsewhere, so that a mix-up shows."""
-    items = pool(template)
-    return (items[index % POOL] for index in range(key, key + count))
+    """The `count` events of answer `key`. Each begins elsewhere, so that a mix-up shows."""
+    items, last = pool(template), ending(template)
+    indexes = range(key, key + count - len(last))
+    return itertools.chain((items[index % POOL] for index in indexes), last)
 
 
 async def produce(

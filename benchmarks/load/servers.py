@@ -31,6 +31,7 @@ class Server:
     name: str
     port: int
     pids: tuple[int, ...]
+    store: str | None = None
 
     def cpu_seconds(self) -> float:
         """User and system time of all threads. /proc has it only in steps of 10 ms."""

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 import uvloop
 
@@ -14,20 +14,14 @@ from benchmarks.load.servers import Server
 
 Workload = Callable[[Server], Awaitable[float]]
 
-_TIMEOUT = 1800
+TIMEOUT = 180
 _keys = itertools.count()
-
-
-def take_turns(rounds: int, workload: Workload, servers: Sequence[Server]) -> list[float]:
-    """Each server's lowest figure. They take turns, so that all meet the same noise."""
-    figures = [[once(workload, server) for server in servers] for _ in range(rounds)]
-    return [min(column) for column in zip(*figures, strict=True)]
 
 
 def once(workload: Workload, server: Server) -> float:
     async def main() -> float:
         _nap()
-        async with asyncio.timeout(_TIMEOUT):
+        async with asyncio.timeout(TIMEOUT):
             return await workload(server)
 
     return uvloop.run(main())
@@ -95,21 +89,11 @@ async def broadcast(server: Server, *, readers: int, count: int, rate: float) ->
     return cpu / (readers * count)
 
 
-async def replay(server: Server, *, count: int) -> float:
-    """µs of CPU per event, to serve a stream that has ended."""
-    (key,) = new_keys(1)
-    await fetch(server.port, request(f"POST /streams/{key}?count={count}&rate=0"))
-    await fetch(server.port, get_stream(f"/streams/{key}"))  # returns once all is written
-    calls, cpu = await timed(server, [get_stream(f"/streams/{key}")])
-    check_all(server, calls, [key], count)
-    return cpu / count
-
-
 async def idle(server: Server, *, readers: int, shared: bool) -> float:
     """kB of memory per reader that waits, for one stream or each for its own. Use a new server."""
-    await answers(server, streams=1, count=1, rate=0)
+    await answers(server, streams=1, count=3, rate=0)
     before = server.memory()
-    held = "?count=1&rate=0&held"
+    held = "?count=3&rate=0&held"
     if shared:
         keys = new_keys(1) * readers
         await fetch(server.port, request(f"POST /streams/{keys[0]}{held}"))
@@ -121,7 +105,7 @@ async def idle(server: Server, *, readers: int, shared: bool) -> float:
     await asyncio.sleep(0.5)  # lets the last readers' tasks start
     grown = server.memory() - before
     await fetch(server.port, request("POST /release"))
-    check_all(server, await finish(calls), keys, 1)
+    check_all(server, await finish(calls), keys, 3)
     return grown / readers / 1000
 
 
