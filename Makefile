@@ -33,7 +33,7 @@ soak: install
 
 bench: $(BENCH)/.peers $(BENCH)/litellm/.peers $(call build_in,$(BENCH))
 	$(call path_in,$(BENCH)) $(BENCH)/bin/midstream --version | grep $(BUILD)
-	$(call path_in,$(BENCH)) $(BENCH)/bin/python -m benchmarks --json $(BENCH)/results.json $(ARGS)
+	$(call path_in,$(BENCH)) $(BENCH)/bin/python -m benchmarks --json $(BENCH)/$(BUILD).json $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
