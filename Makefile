@@ -13,11 +13,15 @@ SOURCE := pyproject.toml hatch_build.py $(shell find src -type f ! -name '*.pyc'
 build_in = $(if $(filter compiled,$(BUILD)),$1/compiled/.built)
 path_in = $(if $(filter compiled,$(BUILD)),PYTHONPATH="$(abspath $1)/compiled")
 
-.PHONY: node lint-js run install test recipes soak bench lint format docs
+.PHONY: node lint-js run chat install test recipes soak bench lint format docs
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
 		$(if $(PORT),--port "$$PORT") $(ARGS)
+
+chat: $(VENV)/.chat
+	@exec $(BIN)/uvicorn examples.chat.app:app --host 127.0.0.1 --port "$${PORT:-8080}" \
+		--no-access-log --timeout-graceful-shutdown 1 $(ARGS)
 
 install: $(VENV)/.dev $(call build_in,$(VENV))
 
@@ -74,6 +78,10 @@ $(VENV)/.pip $(BENCH)/.pip $(RECIPES)/.pip:
 # An editable install does not compile, and MIDSTREAM_COMPILE=0 saves it from fetching mypy.
 $(VENV)/.product: pyproject.toml | $(VENV)/.pip
 	@MIDSTREAM_COMPILE=0 $(BIN)/python -m pip install --quiet --editable '.[all]'
+	@touch $@
+
+$(VENV)/.chat: $(VENV)/.product
+	@$(BIN)/python -m pip install --quiet --group chat
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.product

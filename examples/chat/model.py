@@ -1,0 +1,56 @@
+"""Where answers come from: an OpenAI-compatible server at `UPSTREAM`, or else a sample."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncGenerator
+from urllib.parse import urlsplit
+
+from openai import AsyncOpenAI
+
+UPSTREAM = os.environ.get("UPSTREAM", "").rstrip("/")
+MODEL = os.environ.get("MODEL") or "default"
+
+client = AsyncOpenAI(
+    base_url=UPSTREAM if urlsplit(UPSTREAM).path else f"{UPSTREAM}/v1",
+    api_key=os.environ.get("UPSTREAM_KEY") or "none",
+)
+
+SAMPLE = """\
+This is a sample answer, and it is slow so that you have time to try to break it.
+
+Reload the page. The words that you have read come back at once, and the rest follows live. Open \
+this address in a second window, and both show the same answer. Start a new chat and come back, \
+and it will have gone on without you.
+
+Press Stop in any window, and the answer ends in all of them and is saved as far as it got. Or \
+close the tab, and it will be here, whole, when you return.
+
+To talk to a real model, start this app again with UPSTREAM set to its server's address."""
+
+
+async def generate(turns: list[dict]) -> AsyncGenerator[str]:
+    """The pieces of the answer to the last turn's question."""
+    if not UPSTREAM:
+        for word in re.findall(r"\s*\S+", SAMPLE):
+            await asyncio.sleep(0.15)
+            yield word
+        return
+
+    messages = []
+    for turn in turns[:-1]:
+        if turn["answer"]:
+            messages.append({"role": "user", "content": turn["question"]})
+            messages.append({"role": "assistant", "content": turn["answer"]})
+    messages.append({"role": "user", "content": turns[-1]["question"]})
+
+    finished = False
+    chunks = await client.chat.completions.create(model=MODEL, messages=messages, stream=True)
+    async with chunks:
+        async for chunk in chunks:
+            for choice in chunk.choices or []:
+                finished = finished or bool(choice.finish_reason)
+                if choice.delta and choice.delta.content:
+                    yield choice.delta.content
+    if not finished:  # The SDK takes an answer that breaks off cleanly for a whole one.
+        raise RuntimeError("the model's answer stopped before its end")
