@@ -20,8 +20,7 @@ run: $(VENV)/.product
 		$(if $(PORT),--port "$$PORT") $(ARGS)
 
 chat: $(VENV)/.chat
-	@exec $(BIN)/uvicorn examples.chat.app:app --host 127.0.0.1 --port "$${PORT:-8080}" \
-		--no-access-log --timeout-graceful-shutdown 1 $(ARGS)
+	@exec $(BIN)/uvicorn examples.chat.app:app --host 127.0.0.1 --port "$${PORT:-8080}" $(ARGS)
 
 install: $(VENV)/.dev $(call build_in,$(VENV))
 
@@ -52,7 +51,7 @@ node:
 lint-js: node
 	$(NODE_BIN)/eslint --config tests/node/eslint.config.js \
 		src/midstream/client/browser src/midstream/server/console/static \
-		tests/node tests/browser benchmarks/browser.js
+		examples/chat tests/node tests/browser tests/chat benchmarks/browser.js
 	$(NODE_BIN)/tsc --project tests/node
 
 format: $(VENV)/.dev

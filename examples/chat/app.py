@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import Body, FastAPI, Request
-from fastapi.responses import FileResponse
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from midstream import StreamFailed, UnknownStream
@@ -106,3 +107,10 @@ async def list_chats(session: SignedIn):
 @app.get("/")
 async def page():
     return FileResponse(STATIC / "index.html")
+
+
+@app.exception_handler(RequestValidationError)
+async def refuse(request: Request, error: RequestValidationError):
+    """FastAPI's own answer repeats the input, which may be a password or no valid text."""
+    problem = error.errors()[0]
+    return JSONResponse({"detail": f"{problem['loc'][-1]}: {problem['msg']}"}, 422)

@@ -88,6 +88,9 @@ def test_the_example_runs_as_it_is_on_its_sample(tmp_path):
         with client.stream("POST", "/chats/1/stream", json={"question": QUESTION}) as response:
             assert next(response.iter_lines()) == 'data: {"type":"text-delta","delta":"This"}'
         assert [turn["question"] for turn in client.get("/chats/1").json()] == [QUESTION]
+        as_json = {"Content-Type": "application/json"}
+        refused = client.post("/chats/2/stream", content=r'{"question":"\ud800"}', headers=as_json)
+        assert (refused.status_code, refused.json()["detail"][:9]) == (422, "question:")
 
 
 def test_the_guides_code_is_that_of_the_example():

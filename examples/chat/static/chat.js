@@ -117,7 +117,7 @@ async function checked(fetching) {
   const response = await fetching;
   if (response.ok) return response;
   const { error, detail } = await response.json().catch(() => ({}));
-  const message = error?.message ?? detail?.[0]?.msg ?? detail ?? "Something went wrong.";
+  const message = error?.message ?? detail ?? "Something went wrong.";
   throw Object.assign(Error(message), { statusCode: response.status });
 }
 
