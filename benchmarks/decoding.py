@@ -110,7 +110,7 @@ def contender(name, read, chunks) -> Contender:
 def race(options, work, case, chunks, goal, read=DECODE, peers=PEERS) -> Row | Spoiled:
     ours = contender("midstream", read, chunks)
     others = [contender(name, peer, chunks) for name, peer in peers.items()]
-    return compare(options, work, case, ours, others, amount=len(ours.answer(None)), goal=goal)
+    return compare(options, work, case, ours, others, goal=goal)
 
 
 def cuttings(stream_frames: list[bytes]) -> dict[str, list[bytes]]:

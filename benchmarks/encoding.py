@@ -19,7 +19,7 @@ def run(options: Options) -> Iterator[Row]:
 
         contender = Contender("midstream", ours, events)
         peer = Contender("fastapi", theirs, events)
-        return compare(options, work, case, contender, [peer], amount=len(ours()), goal=3)
+        return compare(options, work, case, contender, [peer], goal=3)
 
     dicts = values(options.size(10_000))
     texts = [to_json(value) for value in dicts]

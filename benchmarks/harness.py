@@ -194,15 +194,20 @@ def compare(
     ours: Contender,
     peers: list[Contender],
     *,
-    amount: float,
+    amount: float | None = None,
     unit: str = "events/s",
     goal: float | None = None,
 ) -> Row | Spoiled:
-    """Time contenders that each do `amount` of work, and set ours against the fastest peer."""
+    """Time contenders that each do `amount` of work, and set ours against the fastest peer.
+
+    Without `amount`, it is the length of their answer.
+    """
     contenders = [ours, *peers]
     runs = [blaming(contender.name)(contender.run) for contender in contenders]
     try:
-        check_answers(contenders)
+        answer = shared_answer(contenders)
+        amount = amount or len(answer)
+        del answer
         our_time, *times = best_times(options, runs)
     except ContenderFailed as failure:
         return Spoiled(work, case, str(failure))
@@ -212,7 +217,7 @@ def compare(
     return Row(work, case, amount / our_time, unit, fastest, theirs, goal, slower_peers=rates)
 
 
-def check_answers(contenders: list[Contender]) -> None:
+def shared_answer(contenders: list[Contender]) -> Any:
     ours, *peers = contenders
     with blaming(ours.name):
         expected = ours.answer(ours.run())
@@ -220,6 +225,7 @@ def check_answers(contenders: list[Contender]) -> None:
         with blaming(peer.name):
             if peer.answer(peer.run()) != expected:
                 raise ContenderFailed(f"{peer.name} and {ours.name} disagree")
+    return expected
 
 
 def geometric_mean(rows: Sequence[Row | Spoiled], *, goal: float | None = None) -> Row | Spoiled:

@@ -50,6 +50,7 @@ CHOSEN = {
         ("`Resumable` on a JSON route", "serving", "Resumable: a JSON route"),
         ("`Resumable` on SQLite, first token", "starting", "Resumable, SQLite: 1 at once; ms"),
         ("The same with a key", "starting", "Resumable, SQLite: 1 at once, with a key; ms"),
+        ("`hub.start` checking a burst's ending", "serving", "ending check: hub.start"),
         ("`ResumableAgent` on SQLite, short tasks", "agents", "ResumableAgent: SQLite, 10 chunks"),
         ("`Client` under OpenAI's SDK", "client", "client: openai, sync, an event a chunk"),
         ("`SyncHub` on SQLite, one thread", "sync", "SyncHub writes: writer, SQLite, 1 at once"),

@@ -1,11 +1,23 @@
 """Streams served over HTTP: the server's CPU time per delivered event, and memory per reader."""
 
+import asyncio
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.harness import Options, Row, Spoiled, at_most_more, attempt, cost
+from benchmarks.harness import (
+    Contender,
+    Options,
+    Row,
+    Spoiled,
+    at_most_more,
+    attempt,
+    compare,
+    cost,
+)
 from benchmarks.load import servers, workloads
+from benchmarks.load.events import texts
 from benchmarks.load.lineup import Lineup, apps, on_store
+from midstream.hub import Hub
 
 CPU = "µs CPU/event"
 RATE = 50
@@ -18,7 +30,7 @@ Rows = Iterator[Row | Spoiled]
 
 def run(options: Options) -> Rows:
     servers.most_connections()
-    for part in (in_memory, idle_readers, stored, middleware):
+    for part in (in_memory, judging, idle_readers, stored, middleware):
         yield from part(options)
 
 
@@ -53,6 +65,34 @@ def in_memory(options: Options) -> Rows:
         cpu = lineup.race(options.long_rounds, workload, "hub", PEER, "nchan")
         yield cost("hub.reply", case, cpu["hub"], CPU, PEER, cpu[PEER], 2.5)
         yield cost("hub.reply", case, cpu["hub"], CPU, "nchan", cpu["nchan"])
+
+
+def judging(options: Options) -> Rows:
+    """All that `hub.start` spends on knowing a model's events.
+
+    `check_endings=False` does not show that, since a hub then still looks for a provider's error.
+    """
+
+    async def write(events: list[str]) -> tuple[str, int]:
+        async def source():
+            for event in events:
+                yield event
+
+        ended = asyncio.Queue()
+        async with Hub() as hub:
+            await hub.start(source(), on_end=ended.put)
+            status = await ended.get()
+        return status.state, status.events
+
+    def contender(name: str, events: list[str]) -> Contender:
+        return Contender(name, lambda: asyncio.run(write(events)))
+
+    for count in options.size(10_000), options.size(100_000):
+        answer = list(texts(0, count))
+        unknown = [text.replace("choices", "options").replace("chat", "quiz") for text in answer]
+        ours, theirs = contender("midstream", answer), contender("events of no known kind", unknown)
+        case = f"hub.start on {count:,} events"
+        yield compare(options, "ending check", case, ours, [theirs], amount=count)
 
 
 def idle_readers(options: Options) -> Rows:
