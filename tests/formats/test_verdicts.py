@@ -3,6 +3,7 @@
 import pytest
 
 from midstream.formats import PLAIN, Judge, format_of
+from midstream.sse.payload_parser import Cut
 from tests.formats.streams import AGENT, AI_SDK, DONE, WHOLE, body, chat, data, status, take, typed
 
 each_kind = pytest.mark.parametrize("kind", WHOLE)
@@ -88,7 +89,7 @@ def test_a_judge_takes_frames_as_a_client_has_them():
         assert not judge.over
         assert judge.admit(frame + b"\nid: s:%d\n\n" % seq)
     assert judge.over
-    assert judge.fault() is judge.fault(cut=True) is None
+    assert judge.fault() is judge.fault(Cut.IN_FRAME) is None
 
 
 @pytest.mark.parametrize("check_endings", [True, False])

@@ -18,12 +18,13 @@ from midstream.formats._kinds import PLAIN, Format
 from midstream.formats.agents import AgentFormat
 from midstream.sse.encoding import encode_json
 from midstream.sse.framing import CR, LF, Chunk, Framer
+from midstream.sse.payload_parser import Cut, find_cut
 from midstream.sse.payloads import (
     EXPLAINED_BYTES,
+    MAX_EVENT_LINES,
     error_message,
     explain_body,
     is_error_body,
-    is_whole,
     json_or_none,
     mend,
 )
@@ -39,11 +40,6 @@ _ERROR_LINE: Final = re.compile(rb"\nerror(?![^:\n]):? ?(.*)")
 
 # An id that the standard takes, and that is not empty.
 _ID_LINE: Final = re.compile(rb"^id: ?+[^\0\n]++$", re.MULTILINE)
-# A line that is more than a comment or noise: JSON, a field, or the first letters of one.
-_EVENT_START: Final = re.compile(
-    rb"^[ \t]*+(?:[{\[]|(?:data|event|id|retry):|(?:d|da|dat|data|e|ev|eve|even|event|i|id)$)",
-    re.MULTILINE,
-)
 
 # The errors with which midstream itself ends a stream.
 _ENDING_ERRORS: Final = (
@@ -118,15 +114,14 @@ class Intake:
         self._between_events = False
         if self.fault is not None:
             return events
-        cut, data = False, None
+        cut = Cut.NONE
         for last in self._framer.finish():
             for frame in self._mended(last):
-                cut = self._is_cut(frame)
-                data = fields_of(frame).data if cut else None
-                if data is None:
+                cut = self._find_cut(frame)
+                # A fragment without data may still be the source's last words.
+                if cut is Cut.NONE or fields_of(frame).data is None:
                     self._take(frame, events)
-        in_payload = data is not None and data.lstrip().startswith(b"{")
-        verdict = self.judge.fault(cut, in_payload=in_payload) or _relayed_failure(self._last)
+        verdict = self.judge.fault(cut) or _relayed_failure(self._last)
         self.fault = self.fault or self._explain(verdict)
         return events
 
@@ -208,15 +203,11 @@ class Intake:
             events.append(self._retry + frame)
             self._retry, self._text, self._last = b"", b"", frame
 
-    def _is_cut(self, frame: bytes) -> bool:
+    def _find_cut(self, frame: bytes) -> Cut:
         """Whether the frame at which an answer stopped is a fragment. Of others, nobody knows."""
-        if self.judge.format is PLAIN and self.judge.fault(cut=True) is None:
-            return False
-        fields = fields_of(frame)
-        if fields.data is None:
-            return _EVENT_START.search(frame) is not None
-        is_error_text = fields.event == b"error" and fields.data.lstrip()[:1] not in (b"", b"{")
-        return not (is_error_text or is_whole(fields.data))
+        if not self.judge.is_answer:
+            return Cut.NONE
+        return find_cut(frame) if frame.count(b"\n") < MAX_EVENT_LINES else Cut.IN_FRAME
 
     def _explain(self, fault: Fault | None) -> Fault | None:
         """The judge's verdict, unless the source ended with words of its own."""

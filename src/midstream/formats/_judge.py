@@ -30,6 +30,7 @@ from midstream.formats._checks import (
 from midstream.formats._kinds import PLAIN, Format, format_of
 from midstream.formats.agents import AgentFormat
 from midstream.formats.answers import AnswerFold
+from midstream.sse.payload_parser import Cut
 from midstream.sse.payloads import LARGE_PAYLOAD_BYTES, json_or_none
 
 # The most of a provider's own words that are passed on in an error.
@@ -105,6 +106,11 @@ class Judge:
         return (self._check.model if self._check is not None else "") or self._model
 
     @property
+    def is_answer(self) -> bool:
+        """Whether the stream has shown itself to be one whose ending can be judged."""
+        return self._check is not None or bool(self._chat_opening)
+
+    @property
     def whole(self) -> bool:
         """Whether the stream is of a known kind, and whole if it stops here."""
         check = self._check
@@ -137,28 +143,26 @@ class Judge:
             return self._weigh(check, frame)
         return True
 
-    def fault(self, cut: bool = False, *, in_payload: bool = False) -> Fault | None:
-        """The verdict if the source stops now.
-
-        `cut` says that it stopped inside a frame, and `in_payload` that this was inside its JSON.
-        """
+    def fault(self, cut: Cut = Cut.NONE) -> Fault | None:
+        """The verdict if the source stops now, at the place in a frame that `cut` says."""
         if self._failure is not None or not self._check_endings:
             return self._failure
-        return self._truncation(cut, in_payload)
+        return self._truncation(cut)
 
     def flaw(self) -> str:
         """Why a stream that completes now holds no good answer, as `midstream read` puts it."""
         fault = None if self._flaw else self._failure or self._truncation()
         return (fault.cause if fault else self._flaw)[:MAX_MESSAGE_LENGTH]
 
-    def _truncation(self, cut: bool = False, in_payload: bool = False) -> Fault | None:
-        if self._check is None and not self._chat_opening:
+    def _truncation(self, cut: Cut = Cut.NONE) -> Fault | None:
+        if not self.is_answer:
             return None
         is_agent = isinstance(self.format, AgentFormat)
         # After an answer's end mark, only the start of another payload shows that more was to come.
-        if self.whole and (not cut or (self._end_marked and not is_agent and not in_payload)):
+        is_harmless = cut is Cut.IN_FRAME and self._end_marked and not is_agent
+        if self.whole and (cut is Cut.NONE or is_harmless):
             return None
-        place = "inside an event" if cut else "between events"
+        place = "between events" if cut is Cut.NONE else "inside an event"
         cause = f"{STOPPED} {place}, before its end was marked"
         return Fault("stream_failed", _TASK_STOPPED if is_agent else _ANSWER_STOPPED, cause)
 

@@ -209,7 +209,7 @@ class PayloadParser(Generic[EventT]):
             frames = _mend_and_split(rest)
             for frame in frames[:-1]:
                 self._read_fields(frame, events)
-            if (cut := _find_cut(frames[-1])) is not Cut.NONE:
+            if (cut := find_cut(frames[-1])) is not Cut.NONE:
                 return cut
             self._read_fields(frames[-1], events)
         return Cut.NONE
@@ -270,7 +270,7 @@ def _mend_and_split(frame: bytes) -> list[bytes]:
     return mend(frame).split(b"\n\n")
 
 
-def _find_cut(frame: bytes) -> Cut:
+def find_cut(frame: bytes) -> Cut:
     """Judge a last frame, which no blank line has closed, by what it holds."""
     fields = parse_frame(frame)
     # Events that run into each other are refused for that, which says more than a cut would.
