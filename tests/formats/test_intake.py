@@ -28,7 +28,8 @@ def test_a_plain_stream_keeps_the_standards_events_however_it_is_cut(lines, newl
         (each.event, each.data) for each in Decoder().push(sent)
     ]
     assert take([sent[at : at + size] for at in range(0, len(sent), size)])[1] == frames
-    assert take([part + b"\n\n" for part in sent.split(b"\n\n")])[1] == frames
+    for blank_line in (b"\n\n", 2 * newline):
+        assert take([part + blank_line for part in sent.split(blank_line)])[1] == frames
 
 
 def test_only_names_data_and_retry_are_kept():

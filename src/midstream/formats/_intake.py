@@ -1,9 +1,10 @@
 """Turn a source's SSE bytes, cut anywhere, into the frames of a log.
 
 Nearly every chunk of a live stream is one *ordinary* frame: a `data:` line, perhaps after an
-`event:` line. Such a chunk goes straight to the judge. Any other goes through the framer, and a
-frame that is not ordinary is sorted into the lines to keep and the rest. The rest may be an
-`error:` line, a damaged piece of an answer, or a body that was never an event stream.
+`event:` line, and perhaps with an `id:` line at either end. Such a chunk goes straight to the judge.
+Any other goes through the framer, and a frame that is not ordinary is sorted into the lines to keep
+and the rest. The rest may be an `error:` line, a damaged piece of an answer, or a body that was
+never an event stream.
 """
 
 import re
@@ -17,7 +18,7 @@ from midstream.formats._judge import MAX_MESSAGE_LENGTH, Fault, Judge, upstream_
 from midstream.formats._kinds import PLAIN, Format
 from midstream.formats.agents import AgentFormat
 from midstream.sse.encoding import encode_json
-from midstream.sse.framing import CR, LF, Chunk, Framer
+from midstream.sse.framing import CR, LF, Chunk, Framer, normalise_newlines
 from midstream.sse.payload_parser import Cut, find_cut
 from midstream.sse.payloads import (
     EXPLAINED_BYTES,
@@ -32,6 +33,8 @@ from midstream.sse.payloads import (
 # Input is worked through in pieces, since a short line or frame costs many times its size.
 _PIECE_BYTES: Final = 64 * 1024
 _COLON: Final = ord(":")
+
+_ORDINARY: Final = re.compile(rb"(?:id:.*+\n)?((?:event:.*+\n)?data:.*+)(?:\nid:.*+)?")
 
 # Each of these matches a line together with the LF before it.
 _KEPT_LINE: Final = re.compile(rb"\n(?:data|event|retry)(?![^:\n]).*")
@@ -91,18 +94,17 @@ class Intake:
     def push(self, chunk: Chunk) -> list[bytes]:
         """Take the next bytes, and return the frames that they complete. It never raises."""
         if self._between_events and type(chunk) is bytes:
-            frame = chunk.removesuffix(b"\n\n")
-            if (
-                len(chunk) > len(frame) <= self._limit
-                and CR not in frame
-                and (not self._is_agent or frame.isascii())
-                and (_is_ordinary(frame) if LF in frame else frame[:5] == b"data:")
-            ):
-                judge = self.judge
-                if judge.watching and not judge.admit(frame):
-                    return []
-                self._last = frame
-                return [frame]
+            text = normalise_newlines(chunk) if CR in chunk and chunk[-1] == LF else chunk
+            frame = text.removesuffix(b"\n\n")
+            if len(text) > len(frame) <= self._limit and (not self._is_agent or frame.isascii()):
+                if LF in frame or frame[:5] != b"data:":
+                    frame = _ordinary_event(frame)
+                if frame:
+                    judge = self.judge
+                    if judge.watching and not judge.admit(frame):
+                        return []
+                    self._last = frame
+                    return [frame]
         return self._push_any(chunk)
 
     def finish(self) -> list[bytes]:
@@ -136,7 +138,7 @@ class Intake:
                 self._take_all(error.events, events)
                 self.fault = self.fault or Fault("stream_failed", _TOO_LARGE, str(error))
         self._between_events = (
-            chunk[-2:] == b"\n\n"
+            bytes(chunk[-3:]).endswith((b"\n\n", b"\n\r\n"))
             and self.own_ids is not None
             and self.fault is None
             and not (self._retry or self._text)
@@ -147,13 +149,11 @@ class Intake:
         if len(frames) > 1 and _only_comments(b"\n".join(frames)):
             return
         for frame in frames:
-            if _is_ordinary(frame):
-                self._keep(frame, events)
-            elif _only_comments(frame):
-                continue
-            elif self.own_ids is not None and _is_ordinary(rest := _without_id(frame)):
-                self._keep(rest, events)
-            else:
+            event = _ordinary_event(frame)
+            # The first event's id must be looked at.
+            if event and (self.own_ids is not None or len(event) == len(frame)):
+                self._keep(event, events)
+            elif not _only_comments(frame):
                 for part in self._mended(frame):
                     self._take(part, events)
 
@@ -220,17 +220,10 @@ class Intake:
         return fault
 
 
-def _is_ordinary(frame: bytes) -> bool:
-    head, newline, last = frame.rpartition(b"\n")
-    return last[:5] == b"data:" and (not newline or (head[:6] == b"event:" and LF not in head))
-
-
-def _without_id(frame: bytes) -> bytes:
-    """A frame without the id line that it begins or ends with."""
-    if frame[:3] == b"id:":
-        return frame.partition(b"\n")[2]
-    rest, _, last = frame.rpartition(b"\n")
-    return rest if last[:3] == b"id:" else frame
+def _ordinary_event(frame: bytes) -> bytes:
+    """An ordinary frame without its id, and nothing for any other."""
+    match = _ORDINARY.fullmatch(frame)
+    return match[1] if match else b""
 
 
 def _only_comments(lines: bytes) -> bool:
