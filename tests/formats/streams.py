@@ -32,6 +32,14 @@ def status(state):
     return data({"jsonrpc": "2.0", "id": 7, "result": {"statusUpdate": update}})
 
 
+def session(type, **members):
+    return typed(f"agent.session.{type}", event_id="e", **members)
+
+
+def interaction(type, **members):
+    return data({"event_type": type, **members})
+
+
 WHOLE = {
     "chat": [chat(role="assistant"), chat(content="No"), chat(content="w"), chat("stop"), DONE],
     "responses": [
@@ -47,6 +55,16 @@ WHOLE = {
         typed("message_stop"),
     ],
     "gemini": [gemini("Do not"), gemini(" go"), gemini(".", finishReason="STOP")],
+    "interactions": [
+        interaction("interaction.created", interaction={"id": "i", "model": "m"}),
+        interaction("step.delta", index=0, delta={"type": "text", "text": "Hi"}),
+        interaction("interaction.completed", interaction={"id": "i", "status": "completed"}),
+    ],
+    "agent-session": [
+        session("turn.created", turn={"id": "t"}),
+        session("turn.output_text.delta", delta="agent.session.idle"),
+        session("turn.completed", turn={"id": "t"}),
+    ],
     "ag-ui": [
         data({"type": "RUN_STARTED", "threadId": "t", "runId": "r"}),
         data({"type": "TEXT_MESSAGE_CHUNK", "messageId": "m", "delta": '"type":"RUN_FINISHED"'}),

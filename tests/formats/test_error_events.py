@@ -24,6 +24,7 @@ from midstream.sse import Decoder, wire
 from tests.formats.streams import WHOLE, body
 
 KINDS = ["", "chat", "responses", "anthropic", "gemini", "interactions", "ai-sdk", "ag-ui"]
+KINDS.append("agent-session")
 AGENTS = [a2a_format(spelling, id) for spelling in Spelling for id in (None, "7", '"a:b"')]
 FORMATS = [*map(format_of, KINDS), *AGENTS]
 AUDIENCES = [Audience(), Audience(data_only=True), Audience(google=True)]
@@ -169,5 +170,5 @@ def test_google_raises(kind, through_our_client, type):
 @pytest.mark.parametrize("kind", ["interactions", ""])
 def test_googles_interactions_report_an_error_event(kind, through_our_client):
     client = google(failing(kind, "stream_failed", through_our_client=through_our_client))
-    [event] = client.interactions.create(model="m", input="x", stream=True)
+    *_, event = client.interactions.create(model="m", input="x", stream=True)
     assert (event.event_type, event.error.message) == ("error", CAUSE)

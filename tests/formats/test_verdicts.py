@@ -4,7 +4,19 @@ import pytest
 
 from midstream.formats import PLAIN, Judge, format_of
 from midstream.sse.payload_parser import Cut
-from tests.formats.streams import AGENT, AI_SDK, DONE, WHOLE, body, chat, data, status, take, typed
+from tests.formats.streams import (
+    AGENT,
+    AI_SDK,
+    DONE,
+    WHOLE,
+    body,
+    chat,
+    data,
+    session,
+    status,
+    take,
+    typed,
+)
 
 each_kind = pytest.mark.parametrize("kind", WHOLE)
 ERROR = {"error": {"message": "Overloaded", "code": 503}}
@@ -15,8 +27,8 @@ def test_a_whole_answer_passes_unchanged(kind):
     intake, frames = take(body(WHOLE[kind]))
     assert (frames, intake.fault) == (WHOLE[kind], None)
     assert intake.judge.format is format_of(kind)
-    assert intake.judge.model == ("" if kind == "ag-ui" else "m")
-    assert intake.ended is (kind != "gemini")
+    assert intake.judge.model == ("" if kind in ("ag-ui", "agent-session") else "m")
+    assert intake.ended is (kind not in ("gemini", "interactions", "agent-session"))
 
 
 @each_kind
@@ -72,6 +84,8 @@ def test_the_kind_is_found_after_events_that_say_nothing(kind):
         {"type": "message_start", "message": "hello"},
         {"type": "RUN_STARTED", "job": 4},
         {"type": "start"},
+        {"type": "agent.session.turn.created"},
+        {"event_type": "interaction.created", "interaction": "click"},
         {"error": {"message": "the app's own"}},
         "text",
     ],
@@ -164,6 +178,22 @@ def test_the_ai_sdks_endings(types, logged):
     intake, frames = take(body(sent), AI_SDK)
     assert frames == sent
     assert (intake.fault and intake.fault.logged) is logged
+
+
+@pytest.mark.parametrize(
+    ("last", "whole"),
+    [
+        (session("turn.failed", turn={"id": "t"}), True),
+        (session("requires_action"), True),
+        (typed("error", error={"message": "No"}), True),
+        (session("turn.completed", turn={"id": "u", "subagent_id": "s"}), False),
+        (session("turn.item.done", item={"type": "error"}), False),
+    ],
+)
+def test_a_session_may_stop_only_outside_its_turns(last, whole):
+    sent = [session("created"), *WHOLE["agent-session"], session("turn.created"), last]
+    intake, frames = take(body(sent))
+    assert (frames, intake.fault is None) == (sent, whole)
 
 
 def test_an_agent_may_stop_only_when_its_turn_ends():

@@ -1,7 +1,7 @@
 """How each kind of stream is known, followed to its end, and seen to report an error.
 
-The rules for models and agents are their readers'. Only the two formats for user interfaces, which
-have no reader, get theirs here.
+The rules for models and agents are their readers'. Only the two formats for user interfaces and
+OpenAI's agent sessions, which have no reader, get theirs here.
 """
 
 import re
@@ -9,7 +9,7 @@ from typing import Any, Final, Protocol
 
 from midstream.a2a.checking import TaskCheck
 from midstream.formats._kinds import Format
-from midstream.formats.agents import AgentFormat
+from midstream.formats.agents import AgentFormat, dump
 from midstream.llm.checking import AnswerCheck, dialect_by_signature
 from midstream.sse.fields import Fields, parse_frame
 from midstream.sse.payloads import DONE, MAX_EVENT_LINES, json_or_none
@@ -18,6 +18,12 @@ from midstream.sse.payloads import DONE, MAX_EVENT_LINES, json_or_none
 _MAX_FILLER_BYTES: Final = 16 * 1024
 
 _HEARTBEAT: Final = re.compile(r"ping|heartbeat|keep[-_]?alive", re.IGNORECASE)
+# The types of the events with which a session's turn begins, ends or waits for its caller.
+_SESSION_LANDMARK: Final = re.compile(
+    rb""" "(?: error | agent\.session\.(?: turn\.(?:created|completed|failed|cancelled)
+                                        | idle|requires_action|failed|expired|budget_reached ))" """,
+    re.VERBOSE,
+)
 
 
 class Check(Protocol):
@@ -75,6 +81,27 @@ class RunCheck:
             self.over = True
 
 
+class SessionCheck:
+    """Follows an OpenAI agent session, which may stop anywhere but within a turn.
+
+    A session outlives its turns and their errors, so no event marks its end or fails it.
+    """
+
+    model = ""
+    error: str | None = None
+    unreadable: str | None = None
+    over = False
+    whole = True
+
+    def see(self, frame: bytes) -> None:
+        if _SESSION_LANDMARK.search(frame) is not None:
+            event = _as_object(json_or_none(fields_of(frame).data or b""))
+            type = str(event.get("type"))
+            is_subagents = _as_object(event.get("turn")).get("subagent_id") is not None
+            if _SESSION_LANDMARK.fullmatch(dump(type)) and not is_subagents:
+                self.whole = type != "agent.session.turn.created"
+
+
 def check_for(format: Format) -> Check:
     """A new check for a format other than `PLAIN`."""
     if isinstance(format, AgentFormat):
@@ -85,6 +112,8 @@ def check_for(format: Format) -> Check:
         return RunCheck(
             "RUN_STARTED", ("RUN_FINISHED",), "RUN_ERROR", "message", ends_at_done=False
         )
+    if format.kind == "agent-session":
+        return SessionCheck()
     return AnswerCheck(format.kind)
 
 
@@ -113,9 +142,13 @@ def kind_by_signature(payload: bytes) -> str | None:
         return None
     if dialect := dialect_by_signature(payload):
         return dialect
-    event = _as_object(json_or_none(payload) if b"RUN_STARTED" in payload else None)
-    has_ids = all(isinstance(event.get(name), str) for name in ("threadId", "runId"))
-    return "ag-ui" if has_ids and event.get("type") == "RUN_STARTED" else None
+    if b"RUN_STARTED" in payload or b"agent.session." in payload:
+        match json_or_none(payload):
+            case {"type": "RUN_STARTED", "threadId": str(), "runId": str()}:
+                return "ag-ui"
+            case {"type": str(type), "event_id": str()} if type.startswith("agent.session."):
+                return "agent-session"
+    return None
 
 
 def is_empty_chat_chunk(payload: bytes) -> bool:

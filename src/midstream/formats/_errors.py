@@ -32,7 +32,7 @@ def write_error(
     if audience.google or audience.data_only:
         form = form if form in (gemini, interactions) else _either_google_api
     elif audience.agent_session:
-        form = _agent_session
+        form = _raising_in_a_session
     frame = form(type, message)
     if audience.data_only:
         return frame.removeprefix(_ERROR_NAME) + b"\n\n"
@@ -88,15 +88,19 @@ def ag_ui(type: str, message: str) -> bytes:
     return b"data: " + dump({"type": "RUN_ERROR", "message": message, "code": type})
 
 
-def _agent_session(type: str, message: str) -> bytes:
+def agent_session(type: str, message: str) -> bytes:
+    error = {"type": type, "message": message, "code": type}
+    return _named({"error": error, "type": "error", "event_id": type, "session_id": ""})
+
+
+def _raising_in_a_session(type: str, message: str) -> bytes:
     """The session's own error event, and then a frame that is not JSON.
 
     The SDKs hand the first to the caller's loop like any other event, and a loop that looks only
     for text would take the stream for whole. The second is the only thing that they raise on.
     """
-    error = {"type": type, "message": message, "code": type}
-    event = _named({"error": error, "type": "error", "event_id": type, "session_id": ""})
-    return b"%b\n\ndata: error %b" % (event, dump(error))
+    error = dump({"type": type, "message": message})
+    return b"%b\n\ndata: error %b" % (agent_session(type, message), error)
 
 
 def _either_google_api(type: str, message: str) -> bytes:

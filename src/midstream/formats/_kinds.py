@@ -50,6 +50,7 @@ _FORMATS: Final[dict[str, Format]] = {
         PLAIN,
         _FixedFormat("chat", _errors.plain),
         _FixedFormat("responses", _errors.responses),
+        _FixedFormat("agent-session", _errors.agent_session),
         _FixedFormat("anthropic", _errors.anthropic),
         _FixedFormat("gemini", _errors.gemini),
         _FixedFormat("interactions", _errors.interactions),
