@@ -28,7 +28,7 @@ def test_a_whole_answer_passes_unchanged(kind):
     assert (frames, intake.fault) == (WHOLE[kind], None)
     assert intake.judge.format is format_of(kind)
     assert intake.judge.model == ("" if kind in ("ag-ui", "agent-session") else "m")
-    assert intake.ended is (kind not in ("gemini", "interactions", "agent-session"))
+    assert intake.ended is (kind not in ("gemini", "agent-session"))
 
 
 @each_kind
@@ -133,6 +133,26 @@ def test_a_providers_error_serves_only_if_clients_see_it(kind, error, logged, ch
     intake, frames = take(body([WHOLE[kind][0], error]), check_endings=check_endings)
     assert frames[-1] == error
     assert (intake.fault.message, intake.fault.logged) == ("Overloaded", logged)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        data({"error": {"message": "No", "type": "server_error", "param": None, "code": None}}),
+        typed("error", message="No", code=None, sequence_number=0),
+        typed("error", error={"type": "overloaded_error", "message": "No"}),
+        data({"error": {"code": 503, "message": "No", "status": "UNAVAILABLE"}}),
+        data({"event_type": "error", "error": {"message": "No"}}),
+        data({"type": "RUN_ERROR", "message": "No"}),
+    ],
+)
+def test_a_providers_error_fails_a_stream_that_holds_nothing_else(error):
+    for sent in [error], [typed("ping"), error, DONE]:
+        intake, frames = take(body(sent))
+        assert (frames, intake.fault.message, intake.fault.logged) == (sent, "No", True)
+    for sent in [data("own"), error], [error, b"data: own"]:
+        intake, frames = take(body(sent).rstrip())
+        assert (frames, intake.fault) == (sent, None)
 
 
 def test_the_end_mark_after_an_error_stays_only_if_no_error_is_added():

@@ -5,7 +5,7 @@ import pytest
 from midstream.formats.answers import AnswerFold
 from midstream.hub import Hub
 from midstream.hub.interface import source_failed, was_cut
-from tests.hub.support import collect, items
+from tests.hub.support import body_of, collect, items
 from tests.support.models import chat_frames
 
 CHAT = chat_frames(["Hi"])
@@ -66,3 +66,20 @@ async def test_a_cut_is_told_from_other_failures():
     assert was_cut(unfinished.message, unfinished.cause)
     assert not was_cut(reported.error, reported.cause)
     assert not was_cut(raised.message, raised.cause)
+
+
+async def test_a_lone_error_fails_its_stream_and_hides_no_later_failure():
+    error = b'data: {"type":"RUN_ERROR","message":"No"}\n\n'
+
+    async def raising():
+        yield error
+        raise OSError
+
+    async with Hub() as hub:
+        alone = await hub.start(items(error), encoded=True)
+        followed = await hub.start(raising(), encoded=True)
+
+        assert b"event: error" not in await body_of(await hub.reply(alone))
+        assert b"event: error" in await body_of(await hub.reply(followed))
+        status = await hub.status(alone)
+        assert (status.state, status.error) == ("failed", "No")

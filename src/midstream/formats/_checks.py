@@ -12,7 +12,7 @@ from midstream.formats._kinds import Format
 from midstream.formats.agents import AgentFormat, dump
 from midstream.llm.checking import AnswerCheck, dialect_by_signature
 from midstream.sse.fields import Fields, parse_frame
-from midstream.sse.payloads import DONE, MAX_EVENT_LINES, json_or_none
+from midstream.sse.payloads import DONE, MAX_EVENT_LINES, json_or_none, mend_text
 
 # Longer data has something to say, and is not parsed just to find that out.
 _MAX_FILLER_BYTES: Final = 16 * 1024
@@ -20,9 +20,8 @@ _MAX_FILLER_BYTES: Final = 16 * 1024
 _HEARTBEAT: Final = re.compile(r"ping|heartbeat|keep[-_]?alive", re.IGNORECASE)
 # The types of the events with which a session's turn begins, ends or waits for its caller.
 _SESSION_LANDMARK: Final = re.compile(
-    rb""" "(?: error | agent\.session\.(?: turn\.(?:created|completed|failed|cancelled)
-                                        | idle|requires_action|failed|expired|budget_reached ))" """,
-    re.VERBOSE,
+    rb'"(?:error|agent\.session\.(?:turn\.(?:created|completed|failed|cancelled)'
+    rb'|idle|requires_action|failed|expired|budget_reached))"'
 )
 
 
@@ -169,6 +168,21 @@ def is_filler(fields: Fields) -> bool:
     name = (fields.event or b"").decode(errors="replace") or str(event.get("type"))
     is_empty = data.strip() in (b"", b"{}") or event.get("choices") == []
     return is_empty or _HEARTBEAT.fullmatch(name) is not None
+
+
+def providers_error(payload: bytes) -> str | None:
+    """The message of an error that has a provider's full shape, as an app's own seldom has."""
+    match _small_object(payload):
+        case (
+            {"error": {"message": str(message), "type": str(), "code": _}}  # OpenAI
+            | {"type": "error", "message": str(message), "sequence_number": _}  # its Responses
+            | {"type": "error", "error": {"message": str(message), "type": str()}}  # Anthropic
+            | {"error": {"message": str(message), "code": int(), "status": str()}}  # Gemini
+            | {"event_type": "error", "error": {"message": str(message)}}  # its Interactions
+            | {"type": "RUN_ERROR", "message": str(message)}  # AG-UI
+        ):
+            return mend_text(message) or "the stream reported an error"
+    return None
 
 
 def clients_see_error(format: Format, fields: Fields) -> bool:

@@ -1,10 +1,10 @@
 """Turn a source's SSE bytes, cut anywhere, into the frames of a log.
 
 Nearly every chunk of a live stream is one *ordinary* frame: a `data:` line, perhaps after an
-`event:` line, and perhaps with an `id:` line at either end. Such a chunk goes straight to the judge.
-Any other goes through the framer, and a frame that is not ordinary is sorted into the lines to keep
-and the rest. The rest may be an `error:` line, a damaged piece of an answer, or a body that was
-never an event stream.
+`event:` line, and perhaps with an `id:` line at either end. Such a chunk goes straight to the
+judge. Any other goes through the framer, and a frame that is not ordinary is sorted into the lines
+to keep and the rest. The rest may be an `error:` line, a damaged piece of an answer, or a body that
+was never an event stream.
 """
 
 import re
@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from midstream.errors import EventTooLarge, InvalidPayload
 from midstream.formats._checks import fields_of, is_done, is_empty_chat_chunk, kind_by_signature
-from midstream.formats._judge import MAX_MESSAGE_LENGTH, Fault, Judge, upstream_error
+from midstream.formats._judge import MAX_MESSAGE_LENGTH, Fault, Judge, logged_error, upstream_error
 from midstream.formats._kinds import PLAIN, Format
 from midstream.formats.agents import AgentFormat
 from midstream.sse.encoding import encode_json
@@ -265,8 +265,7 @@ def _relayed_failure(last: bytes) -> Fault | None:
         return None
     match json_or_none(fields_of(last).data or b""):
         case {"error": {"type": str(type), "message": str(message)}} if type in _ENDING_ERRORS:
-            words = message[:MAX_MESSAGE_LENGTH]
-            return Fault("stream_failed", words, words, logged=True)
+            return logged_error(message)
     return None
 
 

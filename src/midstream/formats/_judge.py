@@ -2,7 +2,8 @@
 
 A judge is in one of three states. It starts out *looking* for a signature in the first few events.
 Once one has it, the judge is *following*: that kind's check gets every frame from there on. If none
-has, the judge is *off*, and the stream is whole wherever it stops.
+has, the judge is *off*, and the stream is whole wherever it stops. One that stops while the judge
+is looking is whole too, unless all that it held was a provider's error.
 
 A check is as strict as its reader, but an event that the reader refuses still reaches the clients,
 so the judge goes on after one. Only broken JSON fails the answer, since a piece of it is lost.
@@ -26,6 +27,7 @@ from midstream.formats._checks import (
     is_empty_chat_chunk,
     is_filler,
     kind_by_signature,
+    providers_error,
 )
 from midstream.formats._kinds import PLAIN, Format, format_of
 from midstream.formats.agents import AgentFormat
@@ -67,6 +69,12 @@ class Fault:
     logged: bool = False
 
 
+def logged_error(words: str) -> Fault:
+    """An error that the source reported in an event which serves as the stream's own."""
+    words = words[:MAX_MESSAGE_LENGTH]
+    return Fault("stream_failed", words, words, logged=True)
+
+
 def upstream_error(words: str) -> Fault:
     """An error that the source reported in a way that stock clients would miss."""
     words = words[:MAX_MESSAGE_LENGTH]
@@ -93,6 +101,8 @@ class Judge:
         self._strangers = 0
         # While looking: empty chat chunks, which count as the signature if no other follows.
         self._chat_opening: list[bytes] = []
+        # While looking: a provider's error, for as long as it is the only event that says anything.
+        self._lone_error: str | None = None
         self._end_marked = False  # by a mark that came when the answer was whole
         self._failure: Fault | None = None
         # A check that has refused an event is replaced, and the new one has missed the start.
@@ -145,6 +155,8 @@ class Judge:
 
     def fault(self, cut: Cut = Cut.NONE) -> Fault | None:
         """The verdict if the source stops now, at the place in a frame that `cut` says."""
+        if self._lone_error is not None and not self.is_answer:
+            return logged_error(self._lone_error)
         if self._failure is not None or not self._check_endings:
             return self._failure
         return self._truncation(cut)
@@ -179,12 +191,14 @@ class Judge:
         elif self._chat_opening and _concludes_chat(frame):
             return self._follow("chat", frame)
         else:
+            if not is_done(frame):
+                self._lone_error = None if self._strangers else providers_error(payload)
             self._strangers += 1
             self._note_failure(frame)
         if self._fillers > _MAX_FILLERS or self._strangers > _MAX_STRANGERS:
             if self._chat_opening:
                 return self._follow("chat", frame)
-            self.watching = False
+            self.watching, self._lone_error = False, None
         return True
 
     def _follow(self, kind: str, frame: bytes) -> bool:
@@ -199,11 +213,8 @@ class Judge:
     def _weigh(self, check: Check, frame: bytes) -> bool:
         """Deal with a frame that ends the answer, reports an error or cannot be read."""
         if self._failure is None and check.error is not None:
-            words = check.error[:MAX_MESSAGE_LENGTH]
-            if clients_see_error(self.format, fields_of(frame)):
-                self._failure = Fault("stream_failed", words, words, logged=True)
-            else:
-                self._failure = upstream_error(words)
+            is_seen = clients_see_error(self.format, fields_of(frame))
+            self._failure = logged_error(check.error) if is_seen else upstream_error(check.error)
         if check.unreadable is not None:
             self._pass_over(check, frame)
             return True

@@ -122,7 +122,7 @@ class Appender:
         """As `end`, unless the events show that the answer was over, or hold their own error."""
         if self.add_waiting is not None:
             self.add_waiting()
-        fault = self.judge and self.judge.fault()
+        fault = self.judge.fault() if self.judge and self.judge.is_answer else None
         if fault and fault.logged:
             ending = ending_for(fault)
         elif self.judge and self.judge.over and not fault:
