@@ -180,3 +180,30 @@ async def test_another_message_is_not_taken_for_the_end_of_the_body(hub, kind, l
     call = await Call(Resumable(route, hub))
 
     assert [event.event for event in call.events] == [last]
+
+
+AG_UI_REQUEST = b'{"threadId":"t","runId":"r","messages":["%b"]}' % (b"x" * 5000)
+AI_SDK_REQUEST = b'{"id":"c","messages":["%b"],"trigger":"submit-message"}' % (b"x" * 5000)
+
+
+@pytest.mark.parametrize(
+    ("request_body", "events", "error"),
+    [
+        (AG_UI_REQUEST, [], b'data: {"type":"RUN_ERROR"'),
+        (AG_UI_REQUEST, [b"data: own\n\n"], b"event: error"),
+        (AI_SDK_REQUEST, [], b'data: {"type":"error"'),
+        (AI_SDK_REQUEST, [b'data: {"type":"start"}\n\n'], b'data: {"type":"error"'),
+        (AI_SDK_REQUEST, [b'data: {"type":"own"}\n\n'], b"event: error"),
+        (json.dumps([AI_SDK_REQUEST.decode()]).encode(), [], b"event: error"),
+    ],
+    ids=range(6),
+)
+async def test_the_request_shows_the_form_of_an_error_until_an_event_belies_it(
+    request_body, events, error
+):
+    async with Hub() as hub:
+        route, parts = App(), (request_body[:9], request_body[9:-9], request_body[-9:])
+        call = await Call(Resumable(route, hub), method="POST", body=parts).started()
+        route.say(*events, OSError())
+
+        assert (await call).body.split(b"\n\n")[-2].startswith(error)

@@ -55,7 +55,7 @@ from midstream.asgi.messages import (
     location,
 )
 from midstream.errors import InvalidStore, StoreUnavailable
-from midstream.formats import Format, Intake, announced_format
+from midstream.formats import Format, Intake, announced_format, expected_format
 from midstream.hub import Hub, Reply
 from midstream.hub.interface import (
     ABANDONED,
@@ -302,7 +302,7 @@ class Exchange:
         else:
             self._appender.began_at = monotonic()
             if reservation is not None:
-                self._appender.describe(kind=self._recorder.intake.judge.format.kind)
+                self._appender.describe(kind=self._kind())
             self._phase = Phase.AWAITING
         self._opened.set()
         return headers
@@ -310,11 +310,16 @@ class Exchange:
     async def _create_stream(self) -> Headers:
         stream_id = wire.generate_id()
         ownership, headers = await access.claim(self._owner, self._request, stream_id)
-        kind = self._recorder.intake.judge.format.kind
-        meta = {**self._plan.meta_for(self._request), **ownership, "kind": kind}
+        meta = {**self._plan.meta_for(self._request), **ownership, "kind": self._kind()}
         session = await session_of(self._hub)
         self._adopt(session, await session.begin(stream_id, meta))
         return headers
+
+    def _kind(self) -> str:
+        """The kind that the response has shown, or else the one that its client expects."""
+        first_event = next(iter(self._recorder.frames), None)
+        shown = self._recorder.intake.judge.format.kind
+        return shown or expected_format(self._incoming.body_ends, first_event).kind
 
     def _adopt(self, session: Session, appender: Appender) -> None:
         self._session, self._appender = session, appender
@@ -454,6 +459,8 @@ class Exchange:
             if self._has_own_ids():
                 await self._hand_back()
                 return
+            if (kind := self._kind()) != appender.meta.get("kind"):
+                appender.describe(kind=kind)
             if self._plan.before_first_event is not None and recorder.frames:
                 await self._plan.before_first_event(appender, recorder.frames[0])
         finally:

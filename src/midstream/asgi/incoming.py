@@ -16,12 +16,14 @@ from midstream.asgi.messages import Message, Receive
 BACKLOG_BYTES = 1024 * 1024
 # What a message counts besides its bytes, so that tiny ones are bounded too.
 _MESSAGE_WEIGHT = 1024
+_END_BYTES = 512
 
 
 class Incoming:
     """`on_body`, if set, sees each part of the body as it arrives, and whether more follows."""
 
     on_body: Callable[[bytes, bool], object] | None = None
+    body_ends = b""  # the first and the last bytes of the body so far
     client_gone = False
     listening = False  # the app waits for its disconnect, or has had it
     _more_body: bool | None = None
@@ -131,9 +133,15 @@ class Incoming:
             self.client_gone = True
         else:
             self._more_body = bool(message.get("more_body"))
+            if part := message.get("body", b""):
+                self.body_ends = _ends_of(self.body_ends + _ends_of(part))
             if self.on_body is not None:
-                self.on_body(message.get("body", b""), self._more_body)
+                self.on_body(part, self._more_body)
         return message
 
     def _backlog_bytes(self) -> int:
         return sum(_MESSAGE_WEIGHT + len(message.get("body", b"")) for message in self._backlog)
+
+
+def _ends_of(body: bytes) -> bytes:
+    return body if len(body) <= 2 * _END_BYTES else bytes(body[:_END_BYTES]) + body[-_END_BYTES:]

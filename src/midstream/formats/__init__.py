@@ -6,7 +6,7 @@ Nothing here does I/O. See docs/formats.md.
 from midstream.formats._audience import Audience, audience_of, strip_for_google
 from midstream.formats._intake import Intake
 from midstream.formats._judge import STOPPED, Fault, Judge
-from midstream.formats._kinds import PLAIN, Format, announced_format, format_of
+from midstream.formats._kinds import PLAIN, Format, announced_format, expected_format, format_of
 from midstream.formats.agents import a2a_format
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "a2a_format",
     "announced_format",
     "audience_of",
+    "expected_format",
     "format_of",
     "strip_for_google",
 ]

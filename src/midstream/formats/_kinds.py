@@ -1,5 +1,6 @@
 """The kinds of stream, by the names that are stored with them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -10,6 +11,11 @@ from midstream.formats._audience import Audience
 from midstream.formats.agents import parse_kind
 
 _AI_SDK_HEADER: Final = "x-vercel-ai-ui-message-stream"
+
+# AG-UI's clients begin their request with these, and the AI SDK's end theirs with the other.
+_AG_UI_REQUEST: Final = re.compile(rb'\s*\{\s*"threadId":\s*"[^"]*",\s*"runId":\s*"')
+_AI_SDK_REQUEST: Final = re.compile(rb'"trigger":\s*"(?:submit|regenerate)-message"')
+_AI_SDK_OPENING: Final = re.compile(rb'"type":\s*"(?:start|start-step|\w+-start|data-[^"]+)"')
 
 
 class Format(Protocol):
@@ -70,3 +76,15 @@ def format_of(kind: str) -> Format:
 def announced_format(headers: Mapping[str, str]) -> Format | None:
     """The format that a response's headers name, if any."""
     return _FORMATS["ai-sdk"] if _AI_SDK_HEADER in map(str.lower, headers) else None
+
+
+def expected_format(request_body: bytes, first_event: bytes | None) -> Format:
+    """The format that a request's sender expects, unless the answer's first event belies it.
+
+    It only chooses the form of an error, for a stream that has not shown its kind. Both ends of the
+    request's body are enough.
+    """
+    if first_event is None and _AG_UI_REQUEST.match(request_body):
+        return _FORMATS["ag-ui"]
+    fits_ai_sdk = first_event is None or _AI_SDK_OPENING.search(first_event)
+    return _FORMATS["ai-sdk"] if fits_ai_sdk and _AI_SDK_REQUEST.search(request_body) else PLAIN
