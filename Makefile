@@ -51,7 +51,7 @@ node:
 lint-js: node
 	$(NODE_BIN)/eslint --config tests/node/eslint.config.js \
 		src/midstream/client/browser src/midstream/server/console/static \
-		examples/chat tests/node tests/browser tests/chat benchmarks/browser.js
+		examples/chat tests/node tests/browser tests/chat tests/stock_clients benchmarks/browser.js
 	$(NODE_BIN)/tsc --project tests/node
 
 format: $(VENV)/.dev
