@@ -44,3 +44,17 @@ async def test_looking_keeps_no_stream_alive_and_cancelling_shortens_no_retentio
 def test_it_has_no_size_to_evict_for():
     hub = make_hub(ServerSettings(store="memory://", host="127.0.0.1", port=0, token="secret"))
     assert limits_of(hub).max_store_bytes >= 2**60
+
+
+async def test_a_stream_keeps_its_writers_retention_whoever_ends_it(shared_store_url):
+    async with Hub(shared_store_url, retention=0.3) as brief, Hub(shared_store_url) as lasting:
+        await lasting.start(Endless(), stream_id="kept")
+        await brief.start(Endless(), stream_id="dropped")
+        await brief.cancel("kept")
+        await lasting.cancel("dropped")
+
+        async def is_one_left():
+            return len(await lasting.streams()) == 1
+
+        await eventually(is_one_left)
+        assert (await lasting.status("kept")).state == "cancelled"

@@ -15,9 +15,8 @@ from midstream.server._replay import Replay
 from midstream.server._upstream import Upstream
 from midstream.server.settings import ServerSettings
 
-# Beside another program's store, this server must not evict that program's streams, nor cut short
-# the retention of one that it ends.
-_ONLOOKER = {"max_store_bytes": 2**60, "retention": 30 * 86_400}
+# Beside another program's store, this server must not evict that program's streams.
+_ONLOOKER = {"max_store_bytes": 2**60}
 
 
 def make_hub(settings: ServerSettings, observer: Observer | None = None) -> Hub:

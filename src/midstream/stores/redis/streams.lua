@@ -121,6 +121,8 @@ function actions.write()
       or not forced and (next ~= seq or old_lease <= now) then
       return (record(state, log))
     end
+    -- Whoever ends a stream, it is kept for its writer's retention.
+    local kept_for = forced and 1000 * call('PEXPIRETIME', state) - next_step(old_lease) or retention
 
     if entry ~= '' then
       local bytes = #entry - HEADER_BYTES
@@ -154,7 +156,7 @@ function actions.write()
     end
     if ending ~= '' then
       call('HSET', state, 'ending', ending, 'ended', digits(now))
-      expire_at(state, log, now + retention)
+      expire_at(state, log, now + kept_for)
     end
     if forced then
       hint(endings_channel, state)

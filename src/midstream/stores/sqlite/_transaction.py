@@ -257,7 +257,7 @@ class Transaction(Snapshot):
         renewed: dict[int, tuple[int, int, int]] = {}
         batch: _segments.Batch = []
         metas: dict[int, str] = {}
-        endings: list[tuple[int, str, str]] = []
+        endings: list[tuple[int, str, str, int]] = []
         for index, write in enumerate(writes):
             stream = self._running.get(write.stream_id)
             if stream is None or not self._admit(stream, write):
@@ -271,21 +271,24 @@ class Transaction(Snapshot):
                 metas[stream.key] = write.meta
             if write.ending is not None:
                 fields = structs.astuple(write.ending)
-                endings.append((stream.key, as_json(fields[:3]), as_json(fields[3:])))
+                endings.append((stream.key, as_json(fields[:3]), as_json(fields[3:]), stream.next))
                 del self._running[write.stream_id]
             if segment is not None or write.ending is not None or write.meta is not None:
                 self._written.append(write.stream_id)
-            stream.lease_until = lease[0]
-            renewed[stream.key] = stream.key, stream.next, stream.size
+            if not write.forced:
+                stream.lease_until = lease[0]
+                renewed[stream.key] = stream.key, stream.next, stream.size
         self._append(batch, renewed, lease)
         set_meta = "UPDATE streams SET meta = column2 FROM ({rows}) WHERE key = column1"
         execute_for(self._db, set_meta, list(metas.items()))
+        # Whoever ends a stream, it is kept for its writer's retention.
         end = """
             UPDATE streams
-            SET ended_at = max(created_at, ?), expires_at = ?, ending = column2, details = column3
+            SET ended_at = max(created_at, ?), expires_at = ? + expires_at - lease_until,
+                ending = column2, details = column3, next = column4
             FROM ({rows}) WHERE key = column1
         """
-        execute_for(self._db, end, endings, self._time.wall, self._now + self._retention)
+        execute_for(self._db, end, endings, self._time.wall, self._now)
         results: list[tuple[str, Record | None] | None] = [None] * len(writes)
         records = self._records(list(refused.values())) if refused else {}
         for index, stream_id in refused.items():
