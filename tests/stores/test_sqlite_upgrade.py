@@ -62,8 +62,8 @@ async def assert_whole(store):
     failed = (await record_of(store, "failed")).ending
     assert failed.type == "stream_failed"
     assert failed.message == "The stream's source failed before it finished."
-    [[tally]] = await store.tallies(["completed"])
-    assert "after" in tally.text
+    [tallies] = await store.tallies(["completed"])
+    assert ["after" in tally.text for tally in tallies].count(True) == 1  # the release's resume
 
 
 @pytest.mark.usefixtures("old_store")
