@@ -15,8 +15,10 @@ from pathlib import Path
 
 from benchmarks.__main__ import HERE, figure
 from benchmarks.chart import chart, times
+from tests.support.node import PACKAGES
 
 DOCS = HERE.parent / "docs"
+BROWSER_PEER = PACKAGES / "eventsource-parser/package.json"
 ALSO_LISTED = ["msgspec", "starlette", "uvicorn", "uvloop"]
 
 # The page's sections. Each row has its label, its suite, and a pattern for the start of
@@ -127,6 +129,7 @@ def setting(results: dict) -> str:
         *program_version("Redis", "redis-server", "--version"),
         *program_version("PostgreSQL", "pg_config", "--version"),
         *program_version("Node", "node", "--version"),
+        *program_version("eventsource-parser", "grep", '"version"', str(BROWSER_PEER)),
         *program_version("nginx", "/usr/sbin/nginx", "-v"),
         *program_version("nchan", "dpkg-query", "--show", "libnginx-mod-nchan"),
     ]
