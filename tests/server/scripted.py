@@ -92,8 +92,10 @@ class Scripted(ThreadingHTTPServer):
 class Asking:
     """A request on a connection of its own. It is sent at once, and its response read on demand."""
 
-    def __init__(self, server, target="/v1/stream", *headers, method="GET", body=b"", http="1.1"):
-        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=30)
+    def __init__(
+        self, server, target="/v1/stream", *headers, method="GET", body=b"", http="1.1", over=None
+    ):
+        self.socket = over or socket.create_connection(("127.0.0.1", server.port), timeout=30)
         if not any(header.startswith("Host:") for header in headers):
             headers = f"Host: 127.0.0.1:{server.port}", *headers
         if body and CHUNKED not in headers:
@@ -142,6 +144,14 @@ class Asking:
     def close(self):
         self._response.close()
         self.socket.close()
+
+
+def connections_to_worker(server, index, count):
+    """Connections that one worker has taken, for `Asking` to send requests `over` later."""
+    with server.only_worker(index):
+        askings = [Asking(server, "/_midstream/client.js", method="HEAD") for _ in range(count)]
+        assert {asking.response.status for asking in askings} == {200}
+    return [asking.socket.dup() for asking in askings]
 
 
 @contextmanager

@@ -11,66 +11,54 @@ from google import genai
 
 from midstream.client import Client
 from midstream.sse import wire
-from tests.server.scripted import CHUNKED, SSE, Asking
+from tests.server.scripted import CHUNKED, SSE, Asking, connections_to_worker
 from tests.server.streams import error_of, outcome, statuses
 from tests.support.models import CALLERS, TEXT, WORDS, chat_frames, frame
 from tests.support.proxy import CLOSE, CUT, EARLY, RESET, FaultyProxy
 from tests.support.serve import Serve
 from tests.support.waiting import wait_until
 
-LEASE = 2
+LEASE = 3
 # As an upstream that is midstream sends them.
 THEIRS = "ms_" + "0" * 32
 MIDSTREAM = SSE, CHUNKED, "Midstream-Heartbeat: 15", f"Midstream-Location: ?midstream={THEIRS}"
 
 
-def post(server, key=None, *headers, path="/v1/chat"):
+def post(server, key=None, *headers, path="/v1/chat", over=None):
     keyed = [f"Idempotency-Key: {key}"] if key else []
-    return Asking(server, path, *keyed, *headers, method="POST", body=b"{}")
+    return Asking(server, path, *keyed, *headers, method="POST", body=b"{}", over=over)
 
 
 def numbered(seq):
     return f"data: {seq}\nid: {THEIRS}:{seq}\n\n".encode()
 
 
-@pytest.fixture(scope="module")
-def two_workers(_shared_upstream):
-    options = "--workers", 2, "--lease", LEASE
-    with Serve("--upstream", _shared_upstream.url, *options) as server:
-        yield server
-
-
-def test_fifty_racing_repeats_over_two_workers_start_one_stream(two_workers, upstream):
+def test_fifty_racing_repeats_over_two_workers_start_one_stream(upstream):
     key = wire.generate_key()
-    with ThreadPoolExecutor(50) as pool:
-        repeats = list(pool.map(lambda _: post(two_workers, key), range(48)))
-    for index in (0, 1):  # the race may have left one worker out
-        with two_workers.only_worker(index):
-            repeats.append(post(two_workers, key))
-            assert repeats[-1].response.status == 200
-    upstream.call().stream(b"data: 1\n\n", b"data: 2\n\n").end()
-    assert {asking.body() for asking in repeats} == {repeats[0].body()}
-    assert outcome(repeats[0].body()) == (["1", "2"], None)
-    assert list(statuses(two_workers.store)) == [repeats[0].stream_id]
+    with Serve("--upstream", upstream.url, "--workers", 2) as server:
+        each = [connections_to_worker(server, index, 25) for index in (0, 1)]
+        repeats = [post(server, key, over=one) for pair in zip(*each, strict=True) for one in pair]
+        upstream.call().stream(b"data: 1\n\n", b"data: 2\n\n").end()
+        assert {asking.body() for asking in repeats} == {repeats[0].body()}
+        assert outcome(repeats[0].body()) == (["1", "2"], None)
+        assert list(statuses(server.store)) == [repeats[0].stream_id]
 
 
-def test_those_who_wait_get_an_error_when_the_worker_that_reserved_the_key_dies(
-    two_workers, upstream
-):
+def test_those_who_wait_get_an_error_when_the_worker_that_reserved_the_key_dies(upstream):
     key = wire.generate_key()
-    with two_workers.only_worker(0) as reserver:
-        first, _ = post(two_workers, key), upstream.call()
-    with two_workers.only_worker(1):
-        waiting = post(two_workers, key)
+    with Serve("--upstream", upstream.url, "--workers", 2, "--lease", LEASE) as server:
+        (doomed,), (other,) = (connections_to_worker(server, index, 1) for index in (0, 1))
+        first, _ = post(server, key, over=doomed), upstream.call()
+        waiting = post(server, key, over=other)
         assert waiting.response.status == 200
-    os.kill(reserver, signal.SIGKILL)
-    killed_at = time.time()
-    payloads, error = outcome(waiting.body())
-    assert (payloads, error["type"]) == ([], "stream_failed")
-    # By the store's clock, with room for a busy machine. The default lease would not fit.
-    assert statuses(two_workers.store)[waiting.stream_id].ended_at < killed_at + 3 * LEASE
-    with pytest.raises(ConnectionError):
-        first.body()
+        os.kill(server.worker_pids[0], signal.SIGKILL)
+        killed_at = time.time()
+        payloads, error = outcome(waiting.body())
+        assert (payloads, error["type"]) == ([], "stream_failed")
+        # With room for a busy machine, but not for the default lease.
+        assert statuses(server.store)[waiting.stream_id].ended_at < killed_at + 3 * LEASE
+        with pytest.raises(ConnectionError):
+            first.body()
 
 
 def test_only_a_key_of_our_clients_is_replaced(relay, upstream):

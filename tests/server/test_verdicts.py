@@ -69,7 +69,7 @@ async def test_a_replay_agrees_with_read(tmp_path, streams):
             except CannotServe as refusal:
                 assert str(original.error)[:50] in str(refusal), name  # noqa: PT017
                 continue
-            app = Dispatcher(Plan(replay, replace_ids=True), hub, Options())
+            app = Dispatcher(replay, hub, Options(), Plan(replay, replace_ids=True))
             async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as client:
                 response = await client.get("http://localhost/")
             assert summary(read(response.content)) == summary(original), name

@@ -1,7 +1,7 @@
 """The HTTP/1.1 client: connections to the upstream, and the responses that come over them.
 
-httptools parses. A connection's protocol is the `UpstreamResponse` that it carries, or its `Link`
-between two. Nothing here raises for a failure: a response's `outcome` says what came, or why
+httptools parses. A connection's protocol is the `UpstreamResponse` that it carries, or between two
+its `UpstreamLink`. Nothing here raises for a failure: a response's `outcome` says what came, or why
 nothing did, as the resuming policy takes it. Every byte that came before a failure can be read.
 """
 
@@ -47,7 +47,7 @@ _HEAD_TOO_LARGE = f"the upstream sent more than {MAX_HEAD_BYTES} bytes of header
 _SILENT = "the upstream fell silent"
 
 
-class Link(asyncio.Protocol):
+class UpstreamLink(asyncio.Protocol):
     """A connection: `transport` is its innermost layer of TLS, if it has any, and `tcp` the socket.
 
     Reading is paused at the socket. A paused TLS layer drops what it holds when the peer closes.
@@ -86,8 +86,8 @@ class UpstreamResponse(asyncio.Protocol):
         self.ends_by_closing = False
         self.has_begun = False
         self._method = method
-        self._link: Link | None = None
-        self._on_reusable: Callable[[Link], object] | None = None
+        self._link: UpstreamLink | None = None
+        self._on_reusable: Callable[[UpstreamLink], object] | None = None
         self._is_over = False
         self._is_reusable = False
         self._parts: list[bytes] = []
@@ -105,7 +105,10 @@ class UpstreamResponse(asyncio.Protocol):
         )
 
     async def ask(
-        self, link: Link, message: list[bytes], on_reusable: Callable[[Link], object]
+        self,
+        link: UpstreamLink,
+        message: list[bytes],
+        on_reusable: Callable[[UpstreamLink], object],
     ) -> None:
         """Send a request, and wait for the head. `close` may give the link to `on_reusable`."""
         self._link, self._on_reusable = link, on_reusable
@@ -269,7 +272,7 @@ class Pool:
         self._proxy = proxy = upstream.proxy
         self._is_tunnelled = proxy is not None and self._origin.scheme == "https"
         self._first_hop = proxy.origin if proxy else self._origin
-        self._idle: dict[Link, asyncio.TimerHandle] = {}
+        self._idle: dict[UpstreamLink, asyncio.TimerHandle] = {}
         if "https" in (self._origin.scheme, self._first_hop.scheme):
             _tls_context()  # which takes a while to read the certificates
 
@@ -313,13 +316,13 @@ class Pool:
             headers += self._proxy.headers
         return encode_head(f"{request.method} {target} HTTP/1.1".encode("latin-1"), headers)
 
-    async def _connect(self) -> Link:
+    async def _connect(self) -> UpstreamLink:
         loop, first = asyncio.get_running_loop(), self._first_hop
         addresses = await loop.getaddrinfo(first.host, first.port, type=socket.SOCK_STREAM)
         connection = await aiohappyeyeballs.start_connection(
             addresses, happy_eyeballs_delay=_NEXT_ADDRESS_DELAY, socket_factory=_probing_socket
         )
-        _, link = await loop.create_connection(Link, sock=connection)
+        _, link = await loop.create_connection(UpstreamLink, sock=connection)
         try:
             if first.scheme == "https":
                 await link.start_tls(_tls_context(), first.host)
@@ -333,7 +336,7 @@ class Pool:
             raise
         return link
 
-    async def _open_tunnel(self, link: Link, proxy: Proxy) -> None:
+    async def _open_tunnel(self, link: UpstreamLink, proxy: Proxy) -> None:
         target = self._origin.host_and_port.encode()
         head = encode_head(b"CONNECT %b HTTP/1.1" % target, [(b"host", target), *proxy.headers])
         response = UpstreamResponse("CONNECT")
@@ -359,10 +362,10 @@ class Pool:
                 reason = os.strerror(error.errno).lower() if error.errno else "no connection"
         return f"the proxy failed: {reason}" if is_proxys else reason
 
-    def _keep(self, link: Link) -> None:
+    def _keep(self, link: UpstreamLink) -> None:
         self._idle[link] = asyncio.get_running_loop().call_later(_IDLE_TIMEOUT, self._drop, link)
 
-    def _take_idle(self) -> Link | None:
+    def _take_idle(self) -> UpstreamLink | None:
         while self._idle:
             link, timer = self._idle.popitem()
             timer.cancel()
@@ -370,7 +373,7 @@ class Pool:
                 return link
         return None
 
-    def _drop(self, link: Link) -> None:
+    def _drop(self, link: UpstreamLink) -> None:
         self._idle.pop(link).cancel()
         link.tcp.abort()
 

@@ -15,13 +15,13 @@ _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 
 
 @dataclass(frozen=True)
-class Origin:
+class UrlOrigin:
     scheme: str
     host: str  # in ASCII, and without brackets
     port: int
 
     @classmethod
-    def of(cls, url: SplitResult) -> "Origin":
+    def of(cls, url: SplitResult) -> "UrlOrigin":
         """Raises `ValueError` unless `url` is an HTTP URL."""
         if url.scheme not in _PORTS or not url.hostname:
             raise ValueError("not an HTTP URL")
@@ -42,7 +42,7 @@ class Origin:
 
 @dataclass(frozen=True, repr=False)
 class Proxy:
-    origin: Origin
+    origin: UrlOrigin
     headers: Headers  # its credentials
 
 
@@ -53,7 +53,7 @@ class Upstream:
         # No message quotes a URL, which may hold a key.
         try:
             base = urlsplit(url.strip())
-            self.origin = Origin.of(base)
+            self.origin = UrlOrigin.of(base)
             self._prefix = quote(base.path, _URL_PUNCTUATION).rstrip("/")
             self._query = quote(base.query, _URL_PUNCTUATION)
         except ValueError:
@@ -83,7 +83,9 @@ class Upstream:
         """
         try:
             url = urlsplit(urljoin(asked, location))
-            if Origin.of(url) != self.origin or not f"{url.path}/".startswith(f"{self._prefix}/"):
+            if UrlOrigin.of(url) != self.origin or not f"{url.path}/".startswith(
+                f"{self._prefix}/"
+            ):
                 return location
         except ValueError:
             return location
@@ -95,14 +97,14 @@ class Upstream:
         return SplitResult("", "", path, query, url.fragment).geturl()
 
 
-def _proxy_for(origin: Origin) -> Proxy | None:
+def _proxy_for(origin: UrlOrigin) -> Proxy | None:
     """The proxy that `HTTPS_PROXY` or `HTTP_PROXY` names, unless `NO_PROXY` has the host."""
     address = urllib.request.getproxies().get(origin.scheme, "").strip()
     if not address or urllib.request.proxy_bypass(f"{origin.host}:{origin.port}"):
         return None
     try:
         url = urlsplit(address if "://" in address else f"http://{address}")
-        proxy = Origin.of(url)
+        proxy = UrlOrigin.of(url)
     except ValueError:
         variable = f"{origin.scheme.upper()}_PROXY"
         raise CannotServe(f"{variable} must be a URL such as http://proxy:3128") from None
