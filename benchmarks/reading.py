@@ -24,7 +24,7 @@ import httpx2
 import openai
 from google import genai
 
-from benchmarks.harness import Contender, Options, Row, best_times, compare
+from benchmarks.harness import Contender, Options, Row, Spoiled, best_times, compare, in_parts
 from benchmarks.sse_inputs import TOKENS, cut, recordings, to_json
 from midstream import MidstreamError, formats, llm
 from midstream.a2a.versions import Spelling
@@ -465,6 +465,5 @@ def importing(options: Options) -> Iterator[Row]:
     yield Row("import midstream.llm", case, ours - bare, "ms", "openai", theirs - bare, 10, True)
 
 
-def run(options: Options) -> Iterator[Row]:
-    for rows in (generated_streams, real_streams, ending_check, growth, importing):
-        yield from rows(options)
+def run(options: Options) -> Iterator[Row | Spoiled]:
+    return in_parts(options, generated_streams, real_streams, ending_check, growth, importing)
