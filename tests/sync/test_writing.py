@@ -13,6 +13,7 @@ import pytest
 
 from midstream.errors import EventTooLarge, InvalidPayload, StreamEnded, StreamExists, StreamFailed
 from midstream.hub import SyncHub
+from midstream.hub.interface import CANCELLED
 from tests.support.models import WORDS, chat_frames
 from tests.support.waiting import wait_until
 from tests.sync.support import Ticking, collect
@@ -144,6 +145,23 @@ class TestWriters:
         with pytest.raises(StreamEnded, match="completed"):
             left.send("a")
 
+    def test_flush_raises_for_an_event_that_a_stop_overtook(self, hub):
+        is_held, is_sent = threading.Event(), threading.Event()
+
+        async def hold_the_loop_and_stop(_):
+            is_held.set()
+            is_sent.wait(20)
+            writer._writer._appender.end(CANCELLED)
+
+        with hub.writer() as writer:
+            hub.start([], on_end=hold_the_loop_and_stop)
+            is_held.wait(20)
+            writer.send("a")
+            is_sent.set()
+
+            with pytest.raises(StreamEnded, match="cancelled"):
+                writer.flush()
+
     def test_on_end_runs_in_the_jobs_thread_while_the_stream_is_current(self, hub):
         topic, seen = hub.topic("chat"), []
 
@@ -159,13 +177,13 @@ class TestWriters:
 
 
 def test_code_that_blocks_keeps_its_lease(tmp_path):
-    url, lease = f"sqlite:///{tmp_path}/s.db", 1
+    url, lease = f"sqlite:///{tmp_path}/s.db", 2
 
     with SyncHub(url, lease=lease) as hub, SyncHub(url, lease=lease) as other:
         words = Queue()
         hub.start(iter(words.get, None), stream_id="source")
         with hub.writer("writer"):
-            time.sleep(1.5 * lease)
+            time.sleep(1.25 * lease)
 
             assert [status.state for status in other.streams()] == ["running"] * 2
         words.put(None)

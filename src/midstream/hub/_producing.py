@@ -59,6 +59,7 @@ class Writer:
         self.stream_id = appender.stream_id
         self._appender = appender
         self._told = False
+        self._has_dropped = False
         self._encode = chunk_of if encoded else frame_of
         self._recorder: Recorder | None = None
         format, check_endings = known_format(appender, kind), session.check_endings
@@ -89,7 +90,7 @@ class Writer:
             await self._recorder.drain()
         sent = self._appender.next_seq
         await self._appender.flush()
-        if self._appender.head.next < sent:
+        if self._has_dropped or self._appender.head.next < sent:
             raise self._refusal()
 
     def _add(self, piece: bytes) -> bool:
@@ -104,6 +105,7 @@ class Writer:
         appender = self._appender
         for piece in batch:
             if not appender.accepting:
+                self._has_dropped = True
                 break
             if self._add(piece):
                 await self._catch_up()
