@@ -1,6 +1,7 @@
 """What a job needs: to be queued once, and a writer with `on_end` that takes encoded SSE."""
 
 import asyncio
+from contextvars import Context
 
 import pytest
 
@@ -35,7 +36,8 @@ async def test_a_writers_stream_is_current_until_its_on_end_has_returned(hub):
     stream_id = await topic.reserve()
 
     async def on_end(status):
-        seen.append((status.state, status.events, await topic.current()))
+        to_others = await asyncio.create_task(topic.current(), context=Context())
+        seen.append((status.state, status.events, to_others))
 
     async with hub.writer(stream_id, on_end=on_end) as writer:
         await writer.send("a")

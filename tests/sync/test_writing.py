@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from contextlib import closing
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from queue import Queue
 
 import pytest
@@ -65,6 +65,13 @@ class TestSources:
         assert ends.get(timeout=20) == (True, "cancelled")
         (thread,) = source.threads
         wait_until(lambda: not thread.is_alive())
+
+    def test_on_end_may_start_its_topics_next_stream(self, hub):
+        topic, started = hub.topic("chat"), Queue()
+
+        topic.start(["a"], on_end=lambda _: started.put(topic.start(["b"])))
+
+        assert collect(hub.events(started.get(timeout=20))) == (["b"], None)
 
     def test_a_source_that_is_not_used_is_closed(self, hub):
         source = (word for word in WORDS)
@@ -166,7 +173,8 @@ class TestWriters:
         topic, seen = hub.topic("chat"), []
 
         def on_end(status):
-            seen.append((threading.current_thread(), status.events, topic.current()))
+            to_others = Context().run(topic.current)
+            seen.append((threading.current_thread(), status.events, to_others))
 
         with hub.writer(topic.reserve(), on_end=on_end, encoded=True) as writer:
             writer.send("data: a\n\nda")
