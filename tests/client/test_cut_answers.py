@@ -45,6 +45,15 @@ async def test_an_sdk_raises_at_a_clean_end_in_mid_answer(ask, caller):
         assert isinstance(caught.value.__cause__, StreamTruncated)
 
 
+@pytest.mark.parametrize("caller", CALLERS, ids=repr)
+async def test_an_sdk_raises_at_an_event_that_it_would_skip(ask, caller):
+    frames = FRAMES[caller.path](WORDS)
+    indented = frames[9].replace(b"data:", b" data:")
+    with pytest.raises(CONNECTION_ERRORS) as caught:
+        await ask(caller, *frames[:9], indented, *frames[10:])
+    assert "an event is damaged" in str(caught.value.__cause__)
+
+
 async def test_the_check_can_be_turned_off(ask):
     assert len(await ask(CALLERS[0], OPENING, check_endings=False)) == 3
 

@@ -49,7 +49,10 @@ class EndingGuard:
         """
         intake = self._intake
         for count, frame in enumerate(frames):
-            if intake.push(frame + b"\n\n"):
+            if kept := intake.push(frame + b"\n\n"):
+                if kept[-1] != frame and _was_mended(frame, kept):
+                    self.error = StreamTruncated("the answer is not whole: an event is damaged")
+                    return count
                 if intake.fault is None:
                     continue
             elif frame_payload(frame) is not None and self._fails(intake.judge.fault()):
@@ -84,3 +87,8 @@ class EndingGuard:
             words = quote(fault.message.encode(errors="replace"))
             self.error = StreamTruncated(f"the server sent this in place of an event: {words}")
         return self.error is not None
+
+
+def _was_mended(frame: bytes, kept: list[bytes]) -> bool:
+    """If so, an SDK would skip a piece of the answer, since it gets the bytes as they came."""
+    return len(kept) > 1 or frame_payload(frame) != frame_payload(kept[0])
