@@ -46,9 +46,11 @@ async def test_an_sdk_raises_at_a_clean_end_in_mid_answer(ask, caller):
 
 
 @pytest.mark.parametrize("caller", CALLERS, ids=repr)
-async def test_an_sdk_raises_at_an_event_that_it_would_skip(ask, caller):
+@pytest.mark.parametrize("line", [0, -1])
+async def test_an_sdk_raises_at_an_event_that_it_would_skip(ask, caller, line):
     frames = FRAMES[caller.path](WORDS)
-    indented = frames[9].replace(b"data:", b" data:")
+    damaged = frames[9].strip().split(b"\n")[line]
+    indented = frames[9].replace(damaged, b" " + damaged)
     with pytest.raises(CONNECTION_ERRORS) as caught:
         await ask(caller, *frames[:9], indented, *frames[10:])
     assert "an event is damaged" in str(caught.value.__cause__)

@@ -50,7 +50,7 @@ class EndingGuard:
         intake = self._intake
         for count, frame in enumerate(frames):
             if kept := intake.push(frame + b"\n\n"):
-                if kept[-1] != frame and _was_mended(frame, kept):
+                if kept[-1] != frame and _loses_a_piece(frame, kept):
                     self.error = StreamTruncated("the answer is not whole: an event is damaged")
                     return count
                 if intake.fault is None:
@@ -89,6 +89,14 @@ class EndingGuard:
         return self.error is not None
 
 
-def _was_mended(frame: bytes, kept: list[bytes]) -> bool:
-    """If so, an SDK would skip a piece of the answer, since it gets the bytes as they came."""
-    return len(kept) > 1 or frame_payload(frame) != frame_payload(kept[0])
+def _loses_a_piece(frame: bytes, kept: list[bytes]) -> bool:
+    """Whether an SDK, which gets the bytes as they came, would miss what the intake has mended."""
+    given, meant = parse_frame(frame), parse_frame(kept[0])
+    if len(kept) > 1:
+        return True
+    if (given.event, given.data) == (meant.event, meant.data):
+        return False
+    match json_or_none(meant.data or b""):
+        case {"choices": [{"delta": {"role": _, **rest}, **choice}]}:  # it may only open the answer
+            return any(rest.values()) or bool(choice.get("finish_reason"))
+    return True

@@ -16,6 +16,8 @@ from midstream.sse.payloads import DONE, json_or_none
 DEFAULT_RETRY = 1.0
 # After so many clean and empty answers in a row, a background response has no more to give.
 MAX_EMPTY_ANSWERS = 3
+# A stream with so much in whole frames before its first event is taken for no background response.
+MAX_HELD_BYTES = 1 << 20
 
 _OPENAI_TYPES = ("response.", "keepalive")
 # The SDKs put these below any base URL, Azure's included.
@@ -97,10 +99,10 @@ class BackgroundTracker(BodyTracker):
         self._held += chunk
         frames = self._framer.push(chunk)
         first = next(filter(None, map(frame_payload, frames)), None)
-        if first is None:
+        if first is None and not (frames and len(self._held) > MAX_HELD_BYTES):
             return b""
         held, self._held = bytes(self._held), None
-        self._url = _url_of_events(self._request, first)
+        self._url = _url_of_events(self._request, first) if first else None
         return self._pass(frames) if self._url else self._otherwise.feed(held)
 
     def ending(self, clean: bool) -> bytes | None:
