@@ -15,7 +15,7 @@ from midstream.errors import (
 )
 from midstream.sse.compiling import mypyc_attr
 from midstream.sse.fields import parse_frame
-from midstream.sse.framing import CR, LF, MAX_EVENT_BYTES, Framer
+from midstream.sse.framing import CR, LF, MAX_EVENT_BYTES, Chunk, Framer
 from midstream.sse.payloads import (
     DECODING_ERRORS,
     EXPLAINED_BYTES,
@@ -56,8 +56,7 @@ class PayloadParser(Generic[EventT]):
 
     A subclass sets `_began` once a payload has shown that the stream is of its protocol; until
     then, errors explain what came instead. It calls `_fail` for a payload that reports an error.
-    `PayloadReader` describes `push`, `finish` and `whole`. Users' values are annotated `Any`, since
-    compiled code would refuse a wrong one in words of its own.
+    `PayloadReader` describes `push`, `finish` and `whole`.
     """
 
     def __init__(self, max_event_bytes: Any = MAX_EVENT_BYTES) -> None:
@@ -98,7 +97,7 @@ class PayloadParser(Generic[EventT]):
     def whole(self) -> bool:
         return self.raised is None and self._reported_error() is None and self._has_ended()
 
-    def push(self, chunk: Any) -> list[EventT]:
+    def push(self, chunk: Chunk) -> list[EventT]:
         events: list[EventT] = []
         try:
             # Most chunks of a live stream are one plain frame, which needs no framer.
@@ -132,7 +131,7 @@ class PayloadParser(Generic[EventT]):
             raise
         return events
 
-    def _read_chunk(self, chunk: Any, events: list[EventT]) -> None:
+    def _read_chunk(self, chunk: Chunk, events: list[EventT]) -> None:
         if self._finished:
             raise self._repeated_error()
         try:
