@@ -8,7 +8,7 @@ was never an event stream.
 """
 
 import re
-from typing import Final
+from typing import Any, Final
 
 from msgspec import Raw
 
@@ -66,13 +66,13 @@ class Intake:
     """
 
     def __init__(
-        self, format: Format | None = None, *, max_event_bytes: int, check_endings: bool = True
+        self, format: Format | None = None, *, max_event_bytes: Any, check_endings: object = True
     ) -> None:
         self.judge = Judge(format, check_endings=check_endings)
         self.own_ids: bool | None = None
         self.fault: Fault | None = None
         self._framer = Framer(max_event_bytes)
-        self._limit = max_event_bytes
+        self._limit = self._framer.limit
         self._is_agent = isinstance(format, AgentFormat)
         # Whether the framer holds nothing and no line waits for the next event.
         self._between_events = False
@@ -124,8 +124,12 @@ class Intake:
                 if cut is Cut.NONE or fields_of(frame).data is None:
                     self._take(frame, events)
         verdict = self.judge.fault(cut) or _relayed_failure(self._last)
-        self.fault = self.fault or self._explain(verdict)
+        self._fail(self._explain(verdict))
         return events
+
+    def _fail(self, fault: Fault | None) -> None:
+        """The first fault stands."""
+        self.fault = self.fault or fault
 
     def _push_any(self, chunk: Chunk) -> list[bytes]:
         events: list[bytes] = []
@@ -136,7 +140,7 @@ class Intake:
                 self._take_all(self._framer.push(chunk[start : start + _PIECE_BYTES]), events)
             except EventTooLarge as error:
                 self._take_all(error.events, events)
-                self.fault = self.fault or Fault("stream_failed", _TOO_LARGE, str(error))
+                self._fail(Fault("stream_failed", _TOO_LARGE, str(error)))
         self._between_events = (
             bytes(chunk[-3:]).endswith((b"\n\n", b"\n\r\n"))
             and self.own_ids is not None

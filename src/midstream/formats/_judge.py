@@ -92,10 +92,10 @@ class Judge:
         watching: False once the stream is known to be of no kind, and `admit` need not be called.
     """
 
-    def __init__(self, format: Format | None = None, *, check_endings: bool = True) -> None:
+    def __init__(self, format: Format | None = None, *, check_endings: object = True) -> None:
         self.format: Format = format or PLAIN
         self.watching = True
-        self._check_endings = check_endings
+        self._check_endings = bool(check_endings)
         self._check: Check | None = None if self.format is PLAIN else check_for(self.format)
         self._fillers = 0
         self._strangers = 0
