@@ -167,10 +167,20 @@ class Scene:
     def __init__(self, browser, proxy, workers, model, cookies, layout):
         self.proxy, self.workers, self.model = proxy, workers, model
         self.chat = os.urandom(8).hex()
-        self.url = f"{proxy.url}/chats/{self.chat}"
         self.devices = []
         self.page_errors = []
         self._browser, self._cookies, self._layout = browser, cookies, layout
+
+    @property
+    def url(self):
+        return f"{self.proxy.url}/chats/{self.chat}"
+
+    async def next_chat(self, tab):
+        """Starts afresh in the same tab, which costs much less than a new one."""
+        self.chat = os.urandom(8).hex()
+        self.model.reset()
+        await tab.page.goto(f"{tab.path}#{self.chat}")
+        await tab.shows()
 
     async def device(self, cookies=None, **options):
         """A browser with cookies of its own, which by default are the user's."""

@@ -1,7 +1,6 @@
 """The guide's table, in Chromium against two workers, for the example's page and for `useChat`."""
 
 import asyncio
-import itertools
 import os
 import re
 
@@ -74,12 +73,19 @@ async def test_a_reload_a_second_tab_and_a_second_device_catch_up_and_follow(sce
     await ends_whole(scene, *tabs)
 
 
-@pytest.mark.parametrize(
-    ("history_at", "stream_at"), list(itertools.combinations_with_replacement(MOMENTS, 2))[1:]
-)
-async def test_a_reload_just_as_it_ends_shows_the_answer_once(scene, history_at, stream_at):
+@pytest.mark.parametrize("history_at", MOMENTS)
+async def test_a_reload_just_as_it_ends_shows_the_answer_once(scene, history_at):
     """A page loads its history and then asks for the stream, each at any moment of the ending."""
-    model, tab = scene.model, await scene.tab_in_mid_answer()
+    tab = await scene.tab()
+    for stream_at in MOMENTS[max(1, MOMENTS.index(history_at)) :]:
+        await scene.next_chat(tab)
+        await reload_across(scene, tab, history_at, stream_at)
+
+
+async def reload_across(scene, tab, history_at, stream_at):
+    model = scene.model
+    await tab.ask()
+    await tab.shows(QUESTION, BEGINNING, note="running")
     model.held = {"saving", "saved"}
 
     async def is_over():
@@ -106,6 +112,7 @@ async def test_a_reload_just_as_it_ends_shows_the_answer_once(scene, history_at,
 
     await tab.page.wait_for_load_state("networkidle")
     await tab.shows(QUESTION, WHOLE)
+    await tab.page.unroute_all()
     await go_on_to("over")
     await scene.saves(COMPLETED)
 
@@ -171,18 +178,22 @@ async def test_of_two_tabs_that_submit_at_once_one_is_refused(scene):
     await ends_whole(scene)
 
 
-@pytest.mark.parametrize("fault", EARLY)
-async def test_a_question_that_is_cut_before_the_headers_is_answered_once(scene, fault):
-    tab = await scene.tab()
-    await tab.box.fill(QUESTION)
+async def test_a_question_that_is_cut_before_the_headers_is_answered_once(scene):
+    tab, proxy = await scene.tab(), scene.proxy
+    await tab.box.wait_for()
     await tab.page.wait_for_load_state("networkidle")
-    scene.proxy.early, scene.proxy.limit = [fault], 1
 
-    await tab.button("Send").click()
+    for asked, fault in enumerate(EARLY, 1):
+        scene.model.reset()
+        proxy.early, proxy.limit = [fault], asked
+        await tab.ask()
 
-    await tab.shows(QUESTION, BEGINNING, note="running")
-    await ends_whole(scene, tab)
-    assert scene.proxy.counts == {fault: 1}
+        earlier = [QUESTION, WHOLE] * (asked - 1)
+        await tab.shows(*earlier, QUESTION, BEGINNING, note="running")
+        scene.model.finish()
+        await tab.shows(*earlier, QUESTION, WHOLE)
+        assert len(scene.model.prompts) == proxy.counts[fault] == 1
+    await eventually(lambda: scene.workers.saved(scene.chat) == [COMPLETED] * len(EARLY))
 
 
 async def statuses_for(scene, cookies):
