@@ -27,18 +27,16 @@ watches for the client's leaving, and the app hears of it only when the stream e
 
 import asyncio
 import logging
-import signal
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from time import monotonic
-from traceback import walk_tb
 
 from midstream.asgi import access
 from midstream.asgi._asking_once import Reservation
+from midstream.asgi._frameworks import is_from_background_task, send_as_body, was_drained
 from midstream.asgi._running import Running
 from midstream.asgi.delivery import Interrupt, connect, finish, send_chunks, start_message
 from midstream.asgi.incoming import Incoming
@@ -73,7 +71,6 @@ from midstream.hub.interface import (
 )
 from midstream.sse import wire
 from midstream.sse.fields import parse_frame
-from midstream.stores.limits import CHUNK_BYTES
 
 logger = logging.getLogger("midstream.asgi")
 
@@ -366,7 +363,7 @@ class Exchange:
         elif phase is Phase.ASKING:
             await self._start(message)
         elif message["type"] != "http.response.body" and phase is not Phase.HANDED_BACK:
-            await _send_as_body(message, self._send)
+            await send_as_body(message, self._send)
         elif phase is Phase.RECORDING and (recorder := self._recorder).appender.accepting:
             if recorder.push(message.get("body", b"")):
                 await recorder.drain()
@@ -528,7 +525,7 @@ class Exchange:
     def _settle(self) -> None:
         recorder = self._recorder
         self._phase = Phase.SETTLING
-        if _was_drained(headers_of(self._app_start)) and not recorder.intake.ended:
+        if was_drained(headers_of(self._app_start)) and not recorder.intake.ended:
             recorder.appender.break_off(SHUT_DOWN)
         elif recorder.intake.ended:
             recorder.complete()
@@ -572,47 +569,13 @@ class Exchange:
             # Once told to stop, apps commonly do so by raising.
             level = logging.ERROR if appender.accepting or is_whole else logging.DEBUG
             logger.log(level, "The app of stream %s raised", name, exc_info=error)
-            if not (is_whole and _is_from_background_task(error)):
+            if not (is_whole and is_from_background_task(error)):
                 appender.break_off(source_failed(error))
         elif appender.accepting and not is_whole:
             logger.error("The app left stream %s unfinished", name)
             appender.break_off(source_failed(self._scope.get(CAUSE, "the app left it unfinished")))
         if appender.accepting:
             self._recorder.complete()
-
-
-async def _send_as_body(message: Message, send: Send) -> None:
-    """Do what the server would with an extension's message, since no bytes reach the server."""
-    if message["type"] == "http.response.pathsend":
-        with await asyncio.to_thread(open, message["path"], "rb") as file:
-            while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body"})
-    elif message["type"] != "http.response.push":  # a hint, which a server is free to drop
-        raise RuntimeError(f"a resumable stream cannot take the ASGI message {message['type']!r}")
-
-
-def _is_from_background_task(error: BaseException) -> bool:
-    """Starlette runs those after the response, so their failure is not the answer's."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_from_background_task, error.exceptions))
-    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
-    return "starlette.background" in modules
-
-
-def _was_drained(headers: Headers) -> bool:
-    """Whether sse-starlette may have ended the response with these headers in mid-answer.
-
-    On SIGTERM it closes its responses as though they were whole, before ASGI says anything of a
-    shutdown. Its `AppStatus` and the server's flag are the only signs of that.
-    """
-    status = getattr(sys.modules.get("sse_starlette.sse"), "AppStatus", None)
-    marks = {(b"connection", b"keep-alive"), (b"x-accel-buffering", b"no")}
-    if status is None or not marks.issubset(headers):
-        return False
-    server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    automatic = getattr(status, "enable_automatic_graceful_drain", True)
-    return bool(status.should_exit or (automatic and getattr(server, "should_exit", False)))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop:

@@ -16,7 +16,7 @@ class _Line(msgspec.Struct, gc=False):
     data: str
 
 
-class Listing:
+class EventListing:
     """Prints events, and judges a stream by what every event stream has in common."""
 
     def __init__(self, screen: Screen) -> None:

@@ -11,7 +11,7 @@ from contextlib import closing
 from typing import Literal
 
 from midstream.cli._answers import MessageDisplay, TaskDisplay, as_json, summarise
-from midstream.cli._listing import Listing
+from midstream.cli._listing import EventListing
 from midstream.cli._screen import Screen
 from midstream.cli._sources import Source, Unreadable, next_before
 from midstream.errors import MidstreamError, MissingExtra, StreamFailed
@@ -60,7 +60,7 @@ class Reading:
         self._quiet = quiet
         self._fold = AnswerFold()
         self._display: MessageDisplay | TaskDisplay | None = None
-        self._listing = Listing(screen) if mode == "events" else None
+        self._listing = EventListing(screen) if mode == "events" else None
         self._started = time.monotonic()
         self._first_content: float | None = None
         # Since when the answer has been whole with nothing more coming; `None` while it is not.

@@ -37,7 +37,7 @@ _LOOKS: dict[Role, tuple[Kind, str]] = {
 }
 
 
-class Part(Struct):
+class ShownPart(Struct):
     """What was added to one part. If `omitted` characters precede `text`, it is all that shows."""
 
     key: str
@@ -61,7 +61,7 @@ class Fold:
         self._answer = AnswerFold()
         self._at = 0.0
         self._keys: set[str] = set()
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, ShownPart] = {}
         self._texts: dict[str, list[str]] = {}
 
     @property
@@ -108,7 +108,7 @@ class Fold:
     def finish(self) -> None:
         self._apply(self._answer.finish())
 
-    def take_parts(self) -> list[Part]:
+    def take_parts(self) -> list[ShownPart]:
         """The changes since the last call."""
         parts, self._parts = self._parts, {}
         for key, part in parts.items():
@@ -133,7 +133,7 @@ class Fold:
                 continue  # the one too many has told the page that there are more
             self._keys.add(key)
             if key not in self._parts:
-                self._parts[key] = Part(key, _LOOKS[edit.role][0], _title(edit))
+                self._parts[key] = ShownPart(key, _LOOKS[edit.role][0], _title(edit))
                 self._texts[key] = []
             if edit.replace:
                 self._parts[key].replace = True
