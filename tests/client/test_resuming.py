@@ -155,6 +155,35 @@ def test_a_resume_has_the_credentials_and_no_body(drive):
     assert not {"content-type", "content-length", "last-event-id"} & set(resume.headers)
 
 
+def test_a_request_with_its_own_cookies_never_gets_the_clients(drive):
+    unavailable = status(503, set_cookie="worker=2")
+    script = CUT, resumable(CUT, set_cookie="worker=1"), unavailable, sse(frames(0), frames(1))
+    bobs = {"cookies": {"session": "bob", "role": "admin"}}
+    outcome = drive.body(*script, headers={"Cookie": "session=alice"}, client=bobs, take=1)
+    assert outcome.methods == ["POST", "GET", "GET", "GET", "DELETE"]
+    assert [request.headers["cookie"] for request in outcome.requests] == [
+        *["session=alice"] * 2,
+        "session=alice; worker=1",
+        *["session=alice; worker=2"] * 2,
+    ]
+
+
+def test_a_resume_follows_the_clients_own_session():
+    script, sent = [resumable(CUT), sse(END)], []
+
+    def answer(request):
+        sent.append(request.headers["cookie"])
+        return script.pop(0)
+
+    with (
+        Client(transport=httpx2.MockTransport(answer), cookies={"session": "1"}) as client,
+        client.stream("POST", URL) as response,
+    ):
+        client.cookies.set("session", "2")
+        response.read()
+    assert sent == ["session=1", "session=2"]
+
+
 class RotatingToken(httpx2.Auth):
     count = 0
 

@@ -45,6 +45,7 @@ class _BaseBody:
     def _is_stream(self, response: httpx2.Response) -> bool:
         """Take a response whose body is unread, and say whether that body is the stream."""
         self._response = response
+        self._follow_ups.cookies.note(response)
         self._check_open()
         # The transport looks the timeout up when it starts on the body.
         extensions = response.request.extensions

@@ -55,6 +55,33 @@ def location(response: httpx2.Response) -> str | None:
     return policy.location(head_of(response.request), outcome_of(response))
 
 
+class NewerCookies:
+    """The cookies that follow-ups add to a request's. Load balancers find its worker by them.
+
+    They are the client's, unless the request came with cookies of its own. The client may then be
+    asking for many users and hold another's, so only the answers to this request count.
+    """
+
+    def __init__(self, clients: httpx2.Cookies, request: httpx2.Request) -> None:
+        sent = request.headers.get("cookie")
+        self._is_apart = sent is not None and sent != _cookie_header(clients, request)
+        self._jar = httpx2.Cookies() if self._is_apart else clients
+
+    def note(self, response: httpx2.Response) -> None:
+        if self._is_apart:
+            self._jar.extract_cookies(response)
+
+    def add_to(self, request: httpx2.Request) -> None:
+        if newer := _cookie_header(self._jar, request):
+            pairs = map(str.strip, f"{request.headers.get('cookie', '')};{newer}".split(";"))
+            by_name = {pair.partition("=")[0]: pair for pair in pairs if pair}
+            request.headers["Cookie"] = "; ".join(by_name.values())
+
+
+def _cookie_header(jar: httpx2.Cookies, request: httpx2.Request) -> str:
+    return httpx2.Request(request.method, request.url, cookies=jar).headers.get("cookie") or ""
+
+
 class FollowUps:
     """Builds the requests that follow a first one, with its settings.
 
@@ -63,12 +90,12 @@ class FollowUps:
 
     def __init__(
         self,
-        cookies: httpx2.Cookies,
+        cookies: NewerCookies,
         asked: httpx2.Request,
         sent: httpx2.Request,
         options: dict[str, Any],
     ) -> None:
-        self._cookies = cookies
+        self.cookies = cookies
         self._extensions = {k: v for k, v in sent.extensions.items() if k != "target"}
         self._options = options
         if sent is not asked and sent.url.origin != asked.url.origin:
@@ -82,7 +109,7 @@ class FollowUps:
         timeout = {key: min(own.get(key) or limit, limit) for key in ("pool", "connect", "write")}
         extensions = self._extensions | {"timeout": timeout | {"read": limit}}
         request = httpx2.Request(head.method, head.url, headers=head.headers, extensions=extensions)
-        self._add_newer_cookies(request)
+        self.cookies.add_to(request)
 
         arguments = self._options | {"request": request}
         if not attempt.follow_redirects:
@@ -91,14 +118,6 @@ class FollowUps:
             # The server wants the first request's credentials, which an auth flow might replace.
             arguments["auth"] = httpx2.Auth()
         return arguments
-
-    def _add_newer_cookies(self, request: httpx2.Request) -> None:
-        """Load balancers use them to find the same worker again."""
-        bare = httpx2.Request(request.method, request.url, cookies=self._cookies)
-        if newer := bare.headers.get("cookie"):
-            pairs = map(str.strip, f"{request.headers.get('cookie', '')};{newer}".split(";"))
-            by_name = {pair.partition("=")[0]: pair for pair in pairs if pair}
-            request.headers["Cookie"] = "; ".join(by_name.values())
 
 
 def send(client: httpx2.Client, arguments: dict[str, Any]) -> httpx2.Response:

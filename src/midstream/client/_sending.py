@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx2
 
-from midstream.client._httpx import FollowUps, head_of, outcome_of, with_body
+from midstream.client._httpx import FollowUps, NewerCookies, head_of, outcome_of, with_body
 from midstream.client.policy import (
     EVENTS,
     Answered,
@@ -90,7 +90,7 @@ class Sending:
         options: dict[str, Any],
     ) -> None:
         self._ledger = ledger
-        self._client = client
+        self._cookies = NewerCookies(client.cookies, request)
         self._request = request
         self._options = options
         self._timeouts = request.extensions.get("timeout") or client.timeout.as_dict()
@@ -151,7 +151,7 @@ class Sending:
 
     @property
     def follow_ups(self) -> FollowUps:
-        return FollowUps(self._client.cookies, self._asked, self.sent, self._options)
+        return FollowUps(self._cookies, self._asked, self.sent, self._options)
 
     def needs_body(self, response: httpx2.Response) -> bool:
         return self._inquiry is not None and self._inquiry.needs_body(outcome_of(response))
@@ -164,6 +164,7 @@ class Sending:
             outcome = outcome_of(None, result)
         else:
             outcome = outcome_of(result, body=body or b"")
+            self._cookies.note(result)
         if is_first:
             self._answer = result
             with suppress(RuntimeError):  # An error that a hook raised names no request.
