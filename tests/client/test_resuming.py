@@ -143,6 +143,11 @@ def test_other_responses_pass_through(drive, response, method):
     assert location(outcome.response) is None
 
 
+def test_the_empty_answer_to_a_head_request_is_no_cut(drive):
+    outcome = drive.body(resumable(), method="HEAD")
+    assert (outcome.body, outcome.error, outcome.methods) == (b"", None, ["HEAD"])
+
+
 def test_a_resume_has_the_credentials_and_no_body(drive):
     first = resumable(CUT, midstream_location="?key=k&midstream=ms_1", set_cookie="worker=2")
     headers = {"X-Api-Key": "secret", "Cookie": "session=s; worker=1", "Last-Event-ID": "own"}

@@ -51,7 +51,7 @@ def resumption_for(
     Unless `follow` is `None`, another server's stream is reconnected as a browser would, if the
     request is a GET: after a cut, and with `True` after a clean close too.
     """
-    if not outcome.is_stream:
+    if not outcome.is_stream or request.method == "HEAD":
         return None
     url = location(request, outcome)
     tracker: BodyTracker
