@@ -65,14 +65,24 @@ def test_gzip_members_are_joined_and_broken_gzip_fails_the_stream(relay, upstrea
     assert (payloads, error["type"]) == (["1", "2"], "stream_failed")
 
 
+@pytest.mark.parametrize("is_chunked", [False, True])
 @pytest.mark.parametrize("ending", [zlib.Z_FINISH, zlib.Z_SYNC_FLUSH])
-def test_gzip_that_ends_by_closing_is_cut_without_its_trailer(relay, upstream, ending):
+def test_gzip_is_cut_without_its_trailer(relay, upstream, ending, is_chunked):
     deflater = zlib.compressobj(wbits=31)
     packed = deflater.compress(b"data: 1\n\n") + deflater.flush(ending)
     asking = Asking(relay)
-    upstream.call().start(SSE, "Content-Encoding: gzip").write(packed).drop()
+    if is_chunked:
+        upstream.call().start(SSE, CHUNKED, "Content-Encoding: gzip").send(packed).end()
+    else:
+        upstream.call().start(SSE, "Content-Encoding: gzip").write(packed).drop()
     payloads, error = outcome(asking.body())
     assert (payloads, error is None) == (["1"], ending == zlib.Z_FINISH)
+
+
+def test_an_empty_body_that_is_labelled_gzip_is_whole(relay, upstream):
+    asking = Asking(relay)
+    upstream.call().answer(b"", SSE, "Content-Encoding: gzip")
+    assert outcome(asking.body()) == ([], None)
 
 
 def test_pings_never_become_frames_without_data(relay, upstream):

@@ -64,20 +64,21 @@ def _encoding(response: UpstreamResponse) -> str:
 class EventBody:
     """An event stream's bytes, decompressed, in pieces that do not hold the event loop.
 
-    A body that ends by closing its connection ends just as a dropped one does. Its response is
-    failed here if the last line or the compression shows that it was cut.
+    A body that ends by closing its connection ends just as a dropped one does, and a gateway may
+    end a cut one cleanly. Its response is failed here if its compression, or the last line before
+    such a close, shows that it was cut.
     """
 
     def __init__(self, response: UpstreamResponse, silence: float | None) -> None:
         self._response = response
         self._silence = silence
-        is_compressed = _encoding(response) in _INFLATABLE
-        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
+        self._is_compressed = _encoding(response) in _INFLATABLE
+        self._inflater: zlib._Decompress | None = None  # until the first byte
         self._unread = b""
         self._has_more = False  # without another read from the response
         self._line_start = b"\n"  # the last newline and the byte after it, if they are known
         self._last_line = bytearray()
-        self._needs_every_byte = is_compressed or response.ends_by_closing
+        self._needs_every_byte = self._is_compressed or response.ends_by_closing
         self._is_in_bulk = False
 
     async def read(self, shortcut: Callable[[bytes], bool] | None) -> bytes | None:
@@ -95,7 +96,7 @@ class EventBody:
             if shortcut is not None:
                 self._line_start = b""
         else:
-            if response.ends_by_closing and not (response.outcome.failure or self._is_whole()):
+            if not (response.outcome.failure or self._is_whole()):
                 response.fail(Breakage.BROKEN, CLOSED)
             return None
         try:
@@ -124,10 +125,10 @@ class EventBody:
 
     def _next_piece(self) -> bytes:
         unread, inflater = self._unread, self._inflater
-        if inflater is None:
+        if not self._is_compressed:
             self._unread = unread[CHUNK_BYTES:]
             return unread[:CHUNK_BYTES]
-        if inflater.eof and unread:  # another gzip member follows
+        if inflater is None or (inflater.eof and unread):  # gzip may have several members
             inflater = self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
         piece = inflater.decompress(unread, CHUNK_BYTES)
         self._unread = inflater.unused_data or inflater.unconsumed_tail
