@@ -1,5 +1,6 @@
 """The server's side of HTTP: what clients may send, and how they can tell a cut."""
 
+import asyncio
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +8,12 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from midstream.server._inbound import HttpServer
 from tests.server.scripted import CHUNKED, Asking
 from tests.server.streams import error_of, outcome
 from tests.support.environment import program
 from tests.support.serve import Serve
+from tests.support.waiting import eventually
 
 LIMIT = 65536
 H2C = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
@@ -117,6 +120,19 @@ def test_a_client_that_expects_it_is_told_to_continue(relay, upstream):
         assert connection.recv(12) == b"HTTP/1.1 200"
 
 
+def test_an_answer_that_needs_no_body_outlasts_the_wait_for_one(impatient, upstream):
+    asking = Asking(impatient)
+    call = upstream.call().stream(b"data: 1\n\n")
+    asking.until(b"data: 1")
+    headers = f"Last-Event-ID: {asking.stream_id}:0", "Expect: 100-continue", "Content-Length: 2"
+    resuming = Asking(impatient, "/v1/stream", *headers, method="POST")
+    assert resuming.response.status == 200
+    later = Asking(impatient, "/", "Content-Length: 2", method="POST")
+    assert error_of(later) == (408, "request_timeout")
+    call.send(b"data: 2\n\n").end()
+    assert outcome(resuming.body()) == (["2"], None)
+
+
 def test_a_refusal_reaches_a_client_that_is_still_sending(relay, upstream):
     asking = Asking(relay, "/", "Origin: https://a.test", method="POST", body=b"x" * 20_000_000)
     assert error_of(asking) == (403, "forbidden_origin")
@@ -164,6 +180,29 @@ def test_an_http_1_0_client_is_reset_where_its_answer_is_cut(upstream):
             cut(call)
             with pytest.raises(ConnectionResetError):
                 asking.body()
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_an_http_1_0_answer_is_whole_only_once_its_last_bytes_have_left(is_cut):
+    body = b"x" * 20_000_000  # more than sockets hold
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": body})
+
+    server, listener = HttpServer(app, 60, lambda *_: None), socket.create_server(("127.0.0.1", 0))
+    await server.start(listener)
+    with socket.create_connection(listener.getsockname(), timeout=30) as connection:
+        connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        await asyncio.to_thread(connection.recv, 1)
+        server.close()
+        if is_cut:
+            server.abort()
+            with pytest.raises(ConnectionResetError):
+                await asyncio.to_thread(rest_of, connection)
+        else:
+            assert (await asyncio.to_thread(rest_of, connection)).endswith(body)
+    await eventually(lambda: not server.tasks)
 
 
 def test_a_reader_that_falls_behind_delays_nobody_and_misses_nothing(relay, upstream):

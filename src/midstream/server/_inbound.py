@@ -360,7 +360,8 @@ class ClientRequest:
             async with asyncio.timeout(self._connection.server.stall_timeout):
                 await self._changed.wait()
         except TimeoutError:
-            if not self._changed.is_set():
+            # An answer that has begun may need no body, and its client may rightly send none.
+            if not self._changed.is_set() and self.stage is Stage.UNANSWERED:
                 self._connection.refuse(_TOO_SLOW)
                 return False
         return True
@@ -378,10 +379,15 @@ class ClientRequest:
             elif self._framing is not Framing.NO_BODY:
                 self._write(body)
             if is_last:
-                if self._framing is Framing.CLOSING:
-                    self._connection.reset_on_close(False)
-                self.end()
-                self._connection.answered(self)
+                await self._finish()
+
+    async def _finish(self) -> None:
+        if self._framing is Framing.CLOSING:
+            await self._connection.writable.wait()  # until the system has every byte
+            self._connection.reset_on_close(False)
+        if self.stage is Stage.ANSWERING:
+            self.end()
+            self._connection.answered(self)
 
     def _begin(self, status: int, headers: Headers) -> None:
         server, scope = self._connection.server, self._scope
@@ -396,6 +402,7 @@ class ClientRequest:
             # Any close but the one at the end must be a reset, or a cut would pass for whole.
             self._framing = Framing.CLOSING
             self._connection.reset_on_close(True)
+            self._transport.set_write_buffer_limits(0)
         if not (self.keep_alive and self.body_is_whole and not server.is_closing):
             self.keep_alive = False
             headers.append((b"connection", b"close"))
