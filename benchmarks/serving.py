@@ -47,7 +47,7 @@ def paced(streams: int) -> tuple[str, workloads.Workload]:
 def in_memory(options: Options) -> Rows:
     """`hub.start` and `ReplyResponse` as they come, beside a peer and beside their own variants."""
     wrapped, unchecked = "hub in StreamingResponse", "hub, unchecked"
-    with Lineup(apps("hub", wrapped, unchecked, PEER) | {"nchan": servers.nchan}) as lineup:
+    with Lineup(apps("hub", wrapped, unchecked, PEER)) as lineup:
         for (case, workload), rounds, goal in (
             (burst(options.size(1000)), options.rounds, None),
             (burst(options.size(10_000)), options.rounds, 12),
@@ -62,9 +62,8 @@ def in_memory(options: Options) -> Rows:
         case = f"one stream to {readers:,} readers"
         # At half the rate, with which sse-starlette keeps up.
         workload = partial(workloads.broadcast, readers=readers, count=EVENTS, rate=RATE / 2)
-        cpu = lineup.race(options.long_rounds, workload, "hub", PEER, "nchan")
+        cpu = lineup.race(options.long_rounds, workload, "hub", PEER)
         yield cost("hub.reply", case, cpu["hub"], CPU, PEER, cpu[PEER], 2.5)
-        yield cost("hub.reply", case, cpu["hub"], CPU, "nchan", cpu["nchan"])
 
 
 def judging(options: Options) -> Rows:

@@ -65,7 +65,10 @@ def measure(options: Options, store: str, url: str, rate_goal: int, p99_goal: in
 
     def under_load(elsewhere: bool) -> Delivery:
         count, started = options.size(2 * RATE), time.process_time()
-        rounds = [uvloop.run(latency(url, STREAMS, count, elsewhere=elsewhere)) for _ in range(3)]
+        rounds = [
+            uvloop.run(latency(url, STREAMS, count, elsewhere=elsewhere))
+            for _ in range(options.long_rounds)
+        ]
         cpu = (time.process_time() - started) / sum(map(len, rounds))
         return Delivery(statistics.median(map(p99, rounds)) * 1000, cpu * 1e6)
 
