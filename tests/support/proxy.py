@@ -59,6 +59,7 @@ class FaultyProxy:
         self.requests = []
         self._random = random.Random(seed)
         self._turns = itertools.count()
+        self._handlers = set()  # or one whose client has left is collected while it waits
         self._ready = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
 
@@ -86,7 +87,9 @@ class FaultyProxy:
         server.close()
 
     async def _serve(self, reader, writer):
-        client = _Peer(h11.SERVER, reader, writer)
+        client, handler = _Peer(h11.SERVER, reader, writer), asyncio.current_task()
+        self._handlers.add(handler)
+        handler.add_done_callback(self._handlers.discard)
         try:
             with suppress(OSError, h11.ProtocolError, asyncio.CancelledError):
                 while await self._exchange(client):
