@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import pickle
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from tempfile import NamedTemporaryFile
@@ -41,11 +42,15 @@ def main():
     quiet = {"initializer": logging.disable, "initargs": [logging.WARNING]}
     with ProcessPoolExecutor(len(stores), multiprocessing.get_context("spawn"), **quiet) as pool:
         runs = [pool.submit(soak, name, settings) for name in stores]
-        passed = [_judge(run.result()) for run in as_completed(runs)]
+        passed = [_judge(outcome) for outcome in as_completed(runs)]
     return int(not all(passed))
 
 
-def _judge(run):
+def _judge(outcome):
+    if (error := outcome.exception()) is not None:  # the other stores' runs still count
+        traceback.print_exception(error)
+        return False
+    run = outcome.result()
     anomalies = check(run)
     print("\n" + report(run, anomalies), flush=True)
     if anomalies:

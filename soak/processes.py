@@ -20,6 +20,7 @@ _TRACEBACK = re.compile(r"^.*\nTraceback .*\n(?: .*\n)*.*", re.MULTILINE)
 # With the default lease, longer than any store waits for an answer.
 _FROZEN_LEASES = 1 / 3
 _AWAY_LEASES = 1.3
+_LONGEST_START = 300  # on a starved machine
 
 
 class Server:
@@ -30,7 +31,7 @@ class Server:
         for option in ("lease", "heartbeat", "stall_timeout", "grace", "retention"):
             options += [f"--{option.replace('_', '-')}", getattr(run.settings, option)]
         self.name = name
-        self.serve = Serve(*options, "--no-access-log")
+        self.serve = Serve(*options, "--no-access-log", start_timeout=_LONGEST_START)
         self.proxy = None
         self._workers = workers
         self._run = run
@@ -70,7 +71,7 @@ class Server:
             if kind is Kind.WORKER_KILL:
                 self._killed_workers.add(victim)
             os.kill(victim, signal.SIGKILL if kind is Kind.WORKER_KILL else signal.SIGTERM)
-            wait_until(lambda: self._has_replaced(victim), 120)
+            wait_until(lambda: self._has_replaced(victim), _LONGEST_START)
         return Fault(kind, self.name, began, time.monotonic(), spared)
 
     def _has_replaced(self, worker):

@@ -39,10 +39,11 @@ class Serve:
     it, and `start` brings it back on the same port and store. `env` adds variables.
     """
 
-    def __init__(self, *arguments, env=None, command="serve"):
+    def __init__(self, *arguments, env=None, command="serve", start_timeout=60):
         self.command = command
         self.arguments = [str(argument) for argument in arguments]
         self.env = env or {}
+        self.start_timeout = start_timeout
         self.port = 0
         self.process = None
         self._temporary = tempfile.TemporaryDirectory(prefix="midstream-test-")
@@ -70,7 +71,9 @@ class Serve:
                 env=environment(self.directory, TMPDIR=str(self.directory), **self.env),
                 process_group=0,
             )
-        wait_until(lambda: "?token=" in self.output or self.process.poll() is not None, 60)
+        wait_until(
+            lambda: "?token=" in self.output or self.process.poll() is not None, self.start_timeout
+        )
         assert self.process.poll() is None, f"serve did not start:\n{self.log}"
         found = re.search(r"((http://\S+:(\d+))/_midstream/\?token=(\S+))", self.output)
         self.console_url, self.url = found[1], found[2]
