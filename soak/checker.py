@@ -121,7 +121,8 @@ def _check_ending(run, stream, reading):
         if not stream.finished or count < len(stream.digests):
             yield "false success", told
     elif not _is_explained(run, stream, reading, faults):
-        yield "unexplained ending", f"{told}; faults: {[fault.kind.value for fault in faults]}"
+        kinds = sorted({fault.kind.value for fault in faults})
+        yield "unexplained ending", f"{told}; faults: {kinds}"
     elif count < _events_owed(run, stream, reading, faults):
         yield "loss", told
     elif reading.error_id and not any(fault.kind is Kind.ROLLBACK for fault in faults):
@@ -144,8 +145,10 @@ def _is_explained(run, stream, reading, faults):
     if ending == NO_ANSWER:
         is_brief = stream.is_first and reading.ended_at >= stream.asked_at + FIRST_PATIENCE
         return is_brief or bool(_effects_on_asking(run, stream) & CAUSES[ending])
-    if ending in UNKNOWN:  # A rollback takes only the streams that were new.
-        oldest = stream.asked_at + run.settings.lag
+    if ending in UNKNOWN:
+        if reading.ended_at > stream.stopped_at + run.settings.retention - run.settings.lag:
+            return True
+        oldest = stream.asked_at + run.settings.lag  # a rollback takes only the new streams
         faults = [fault for fault in faults if fault.kind is Kind.WIPE or fault.began < oldest]
     return any(_effect(run, fault) in CAUSES.get(ending, ()) for fault in faults)
 

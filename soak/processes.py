@@ -111,7 +111,7 @@ class SqliteStore:
 
     def entries(self):
         with closing(sqlite3.connect(self._path, timeout=60)) as file:
-            query = _count_rows("streams", "packs", "notes", "garbage", "keys")
+            query = _count_rows("streams", "packs", "tallies", "garbage", "keys")
             return file.execute(query).fetchone()[0]
 
     @contextmanager
@@ -218,5 +218,6 @@ def open_store(run, directory):
         with RedisServer(directory, *RedisServer.DURABLE) as redis:
             yield RedisStore(redis, lease)
     else:
-        with PostgresServer(fsync=run.settings.postgres_fsync) as postgres:
+        # With a vacuum a minute and a restart every few, the files would reach no steady size.
+        with PostgresServer(fsync=run.settings.postgres_fsync, autovacuum_naptime=5) as postgres:
             yield PostgresStore(postgres, lease)

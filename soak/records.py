@@ -95,7 +95,8 @@ class Run:
     fresh: Sample | None = None
     samples: list[Sample] = field(default_factory=list)
     at_rest: Sample | None = None
-    unexpired: int | None = None  # keys or rows of streams, once all should have expired
+    entries: int = 0  # the store's keys or rows of streams, when the load was over
+    unexpired: int | None = None  # the same, once all should have expired
     # A clock that stops during faults and slows with the machine. A reader's patience runs on it.
     calm_seconds: float = 0
     cores: float = 0

@@ -51,6 +51,7 @@ def _levels(run):
     yield f"  descriptors, fresh and at rest: {run.fresh.descriptors}, {run.at_rest.descriptors}"
     for name, (early, late) in trends(run).items():
         yield f"  {name}, early and late under load: {early:,.0f}, {late:,.0f}"
+    yield f"  entries in the store after the load: {run.entries:,}"
     if run.unexpired is None:
         yield "  The run is too short to judge growth and expiry."
     else:

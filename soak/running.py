@@ -109,6 +109,7 @@ class _Soak:
         run = self._run
         while self._upstream.answering:  # a stream runs on if its client could not cancel it
             await asyncio.sleep(0.25)
+        run.entries = await asyncio.to_thread(self._store.entries)
         self._upstream.close_idle_connections()
         deadline = run.calm_seconds + self._settings.patience
         while run.at_rest is None or (leaks_at_rest(run) and run.calm_seconds < deadline):

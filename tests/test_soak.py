@@ -41,6 +41,7 @@ def test_the_short_soak_has_no_anomaly(subtests):
             assert any(each.ending in (WRITER_LOST, SHUT_DOWN) for each in readings)
             assert any(len(stream.readings) == 2 for stream in run.streams)
             assert sum(run.cuts[stage] for stage in EARLY) > 0
+            assert run.entries > 0  # or a long run could not see what stays in the store
             injected = {fault.kind for fault in run.faults} - {Kind.STARVED}
             of_servers = {Kind.WORKER_KILL, Kind.TERM}
             assert injected == (of_servers if store == "sqlite" else set(SHORT.faults))
@@ -245,6 +246,12 @@ def test_an_answer_that_ends_cleanly_half_way_must_fail_as_such():
     assert found(run_of(reading_of(range(19), ANSWER_STOPPED), **stopped)) == {"loss"}
     assert found(run_of(reading_of(range(20)), **stopped)) == {"false success"}
     assert found(run_of(reading_of(range(20), ANSWER_STOPPED))) == {"unexplained ending"}
+
+
+def test_a_stream_may_be_unknown_once_its_retention_is_over():
+    reading = reading_of(range(10), records.refused(404), in_log=False)
+    assert found(run_of(replace(reading, ended_at=181))) == set()
+    assert found(run_of(replace(reading, ended_at=170))) == {"unexplained ending"}
 
 
 def test_a_dropped_reader_must_not_hear_of_it():
