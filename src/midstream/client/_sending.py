@@ -249,5 +249,6 @@ def _takes_key(request: httpx2.Request, stream: bool) -> bool:
 def _rewound(response: httpx2.Response, body: bytes) -> httpx2.Response:
     """A response whose body we have read, as if we had not."""
     unread = with_body(response, httpx2.ByteStream(body), response.request)
-    unread.elapsed = response.elapsed
+    with suppress(RuntimeError):  # Older httpx2 times no response that a transport has read itself.
+        unread.elapsed = response.elapsed
     return unread
