@@ -13,7 +13,7 @@ SOURCE := pyproject.toml hatch_build.py $(shell find src -type f ! -name '*.pyc'
 build_in = $(if $(filter compiled,$(BUILD)),$1/compiled/.built)
 path_in = $(if $(filter compiled,$(BUILD)),PYTHONPATH="$(abspath $1)/compiled")
 
-.PHONY: node lint-js run chat install test recipes soak bench lint format docs
+.PHONY: node lint-js run chat install test floors recipes soak bench lint format docs
 
 run: $(VENV)/.product
 	@exec $(BIN)/midstream serve $(if $(UPSTREAM),--upstream "$$UPSTREAM",--sample) \
@@ -26,6 +26,11 @@ install: $(VENV)/.dev $(call build_in,$(VENV))
 
 test: install
 	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# The oldest versions go ahead of the environment's on the path. They cannot replace them there,
+# since the SDKs and frameworks that the tests use ask for newer ones.
+floors: $(VENV)/floors/.installed
+	PYTHONPATH="$(abspath $(<D))" $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # The frameworks that docs/client.md has recipes for are too heavy for every test run.
 recipes: $(RECIPES)/.frameworks
@@ -85,6 +90,11 @@ $(VENV)/.chat: $(VENV)/.product
 
 $(VENV)/.dev: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+$(VENV)/floors/.installed: scripts/floors.py $(VENV)/.dev
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(@D) $$($(BIN)/python $<)
 	touch $@
 
 $(RECIPES)/.frameworks: pyproject.toml | $(RECIPES)/.pip
