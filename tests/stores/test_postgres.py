@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import secrets
+import socket
 import traceback
 from contextlib import asynccontextmanager
 from urllib.parse import quote
@@ -103,7 +104,10 @@ class TestUrls:
             ("app:12#hunter2@127.0.0.1/db", "has the form"),
             ("app:x@hunter2@127.0.0.1/db", "has the form"),
             ("app:hunter2@[::1/db", "has the form"),
+            ("app:hunter2\udcff@127.0.0.1/db", "has the form"),
             ("app:hunter2@127.0.0.1/db?shema=a", "the options"),
+            ("app:hunter2@127.0.0.1/db?port=1,2", "one for each host"),
+            ("app:hunter2@127.0.0.1/db?sslrootcert=system&sslmode=require", "verify-full"),
             ("app:hunter2@127.0.0.1/db?schema=", "1 to 63 bytes"),
             ("app:hunter2@127.0.0.1/db?schema=" + "é" * 32, "1 to 63 bytes"),
             ("app:hunter2@127.0.0.1/db?schema=a%00", "no NUL"),
@@ -122,6 +126,7 @@ class TestUrls:
         for shown, expected in [
             (await refusal(wrong), "password authentication failed"),
             (await refusal(wrong + "&sslmode=maybe"), "sslmode"),
+            (await refusal(wrong + "&ssl=require&sslrootcert=/absent"), "sslrootcert names no"),
             (await refusal(elsewhere, StoreUnavailable), "PostgreSQL is unavailable"),
             (await refusal(user.replace("/postgres?", "/absent?")), '"absent" does not exist'),
         ]:
@@ -134,13 +139,46 @@ class TestUrls:
         async with opened(f"postgresql://postgres@/postgres?{place}&schema={schema}") as store:
             await fill(store, "s")
 
-    async def test_tls_verifies_the_servers_name(self):
+    @pytest.mark.parametrize(
+        "form",
+        [
+            "postgresql+asyncpg://postgres@127.0.0.1:{port}/postgres?ssl=disable",
+            "postgres://postgres@127.0.0.1:{port}/postgres?connect_timeout=5&pgbouncer=true",
+            "postgresql://postgres@127.0.0.1/postgres?port={port}",
+            "postgresql://postgres@:{port}/postgres?host={directory}",
+            "postgresql://postgres@{quoted_directory}:{port}/postgres?sslmode=prefer",
+            "postgresql://postgres@127.0.0.1:{closed}/postgres?host={directory}&port={port}",
+            "postgresql://absent@127.0.0.1:{port}/absent?user=postgres&dbname=postgres",
+        ],
+    )
+    async def test_its_forms_name_the_same_store(self, form, url, postgres_server, schema):
+        directory = str(postgres_server.directory)
+        other = form.format(
+            port=postgres_server.port,
+            closed=free_port(),
+            directory=directory,
+            quoted_directory=quote(directory, safe=""),
+        )
+        async with opened(url) as store, opened(f"{other}&schema={schema}") as same:
+            await fill(store, "s")
+            assert await ids_of(same) == ["s"]
+
+    async def test_tls_verifies_the_servers_name(self, monkeypatch):
         with PostgresServer() as server:
-            url = f"{server.url}?sslmode=verify-full&sslrootcert={server.restart_with_tls()}"
-            async with opened(url) as store:
-                await fill(store, "s", [segment(0)])
-            misnamed = url.replace("127.0.0.1", "localhost")
-            assert "Hostname mismatch" in await refusal(misnamed, StoreUnavailable)
+            certificate = server.restart_with_tls()
+            monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+            for options in f"sslmode=verify-full&sslrootcert={certificate}", "sslrootcert=system":
+                url = f"{server.url}?{options}"
+                async with opened(url) as store:
+                    assert await ids_of(store) == []
+                misnamed = url.replace("127.0.0.1", "localhost")
+                assert "Hostname mismatch" in await refusal(misnamed, StoreUnavailable)
+
+    async def test_a_host_that_is_silent_is_passed_over(self, url):
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            async with opened(url.replace("@", f"@127.0.0.1:{silent.getsockname()[1]},")) as store:
+                await fill(store, "s")
+                assert await ids_of(store) == ["s"]
 
     async def test_a_host_that_is_down_is_passed_over(self, url):
         async with opened(url.replace("@", f"@127.0.0.1:{free_port()},")) as store:

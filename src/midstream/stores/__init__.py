@@ -28,7 +28,7 @@ def store_factory(url: str, limits: Limits) -> Callable[[], Store]:
             from midstream.stores import redis
 
             return redis.factory(url, limits)
-        case "postgresql" | "postgres":
+        case name if name.partition("+")[0] in ("postgresql", "postgres"):  # whatever the driver
             from midstream.stores import postgres
 
             return postgres.factory(url, limits)

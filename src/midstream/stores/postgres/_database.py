@@ -1,13 +1,15 @@
-"""What a PostgreSQL URL names, and how a connection finds the store there or creates it."""
+"""How a connection finds the server that a URL names, and finds the store there or creates it."""
 
+import asyncio
+import os
 import re
 import zlib
 from importlib.resources import files
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import asyncpg
 
 from midstream.errors import InvalidStore
+from midstream.stores.postgres._url import FILE_OPTIONS, dsns_of, options_of
 
 FORMAT = 1
 OLDEST_SERVER = 13
@@ -15,13 +17,8 @@ OLDEST_SERVER = 13
 # The timeout keeps a process that is frozen in a transaction from holding its locks.
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 3000"
 
-_OPTIONS = (
-    *("schema", "application_name", "host", "port", "dbname", "user", "password", "passfile"),
-    *("sslmode", "sslrootcert", "sslcert", "sslkey", "sslpassword", "sslcrl", "sslnegotiation"),
-    *("service", "target_session_attrs"),
-)
-_HOST = r"(\[[^\]]+\]|[^@:,\[\]]*)(:[0-9]{1,5})?"
-_AUTHORITY = re.compile(rf"([^@]*@)?{_HOST}(,{_HOST})*")
+_HEAD_START = 0.5  # seconds for which a host is tried alone
+_PASSED_OVER = (OSError, asyncpg.CannotConnectNowError, asyncpg.TargetServerAttributeNotMatched)
 
 # No row without the schema, and else the names of its tables and the like.
 _CONTENTS = """
@@ -34,7 +31,7 @@ class Database:
     """A checked URL."""
 
     def __init__(self, url: str) -> None:
-        address, options = _parse(url)
+        options = options_of(url)
         self._name = options.pop("schema", "midstream")
         # PostgreSQL cuts longer names short, and gives the others a meaning of their own.
         if not 0 < len(self._name.encode()) < 64 or re.search(r"\0|^pg_|^\$user\Z", self._name):
@@ -46,13 +43,18 @@ class Database:
         self.channel = f"midstream_{zlib.crc32(self._name.encode()):08x}"
         options.setdefault("application_name", "midstream")
         options["target_session_attrs"] = "read-write"  # a standby would show stale streams
-        self._dsn = f"{address}?{urlencode(options, quote_via=quote)}"
+        self._dsns = dsns_of(options)
+        self._files = {name: options[name] for name in FILE_OPTIONS if options.get(name)}
         self._found_before = False
 
     async def connect(self) -> asyncpg.Connection:
         """A connection to a server that takes writes and has the store."""
         try:
-            connection = await asyncpg.connect(self._dsn, statement_cache_size=0)
+            connection = await _first_to_connect(self._dsns)
+        except FileNotFoundError:  # which names no file, and may also be about a unix socket
+            if missing := self._missing_file():
+                raise InvalidStore(f"the PostgreSQL URL's {missing} names no file") from None
+            raise
         except OSError:  # also a certificate that is refused, though that is a ValueError too
             raise
         except (ValueError, OverflowError) as error:
@@ -70,6 +72,9 @@ class Database:
             raise
         self._found_before = True
         return connection
+
+    def _missing_file(self) -> str | None:
+        return next((name for name, path in self._files.items() if not os.path.exists(path)), None)
 
     async def _create(self, connection: asyncpg.Connection) -> None:
         # Of the processes that start at once, one creates the store while the others wait.
@@ -104,23 +109,27 @@ class Database:
             raise InvalidStore(f"the schema {self._name!r} holds another program's tables")
 
 
-def _parse(url: str) -> tuple[str, dict[str, str]]:
-    """The URL up to its options, and those."""
-    # No message quotes the URL: a password with a "/" or "?" in it spills into the other parts.
-    malformed = InvalidStore(
-        "a PostgreSQL URL has the form postgresql://[user[:password]@][host][:port][/database]"
-        "[?option=value], with special characters percent-encoded"
-    )
+async def _first_to_connect(dsns: list[str]) -> asyncpg.Connection:
+    """Try the hosts in turn. The driver would wait for a silent one, and never reach the next."""
+    untried, attempts = list(dsns), set[asyncio.Task[asyncpg.Connection]]()
     try:
-        parts = urlsplit(url)
-        options = dict(parse_qsl(parts.query, keep_blank_values=True, errors="strict"))
-    except ValueError:
-        raise malformed from None
-    if "#" in url or "@" in parts.path or not _AUTHORITY.fullmatch(parts.netloc):
-        raise malformed
-    if options.keys() - _OPTIONS:
-        raise InvalidStore(f"the options of a PostgreSQL URL are {', '.join(_OPTIONS)}")
-    return f"postgresql://{parts.netloc}{parts.path}", options
+        while True:
+            if untried:
+                connecting = asyncpg.connect(untried.pop(0), statement_cache_size=0)
+                attempts.add(asyncio.create_task(connecting))
+            done, _ = await asyncio.wait(
+                attempts, timeout=_HEAD_START, return_when=asyncio.FIRST_COMPLETED
+            )
+            for attempt in done:
+                attempts.remove(attempt)
+                if not (isinstance(attempt.exception(), _PASSED_OVER) and (untried or attempts)):
+                    return attempt.result()
+    finally:
+        for attempt in attempts:
+            attempt.cancel()
+        for outcome in await asyncio.gather(*attempts, return_exceptions=True):
+            if not isinstance(outcome, BaseException):
+                outcome.terminate()
 
 
 def _script(name: str) -> str:
