@@ -53,6 +53,20 @@ EXIT = """
     next(reader)
 """
 
+LATE = """
+    import sys, threading
+    from midstream.hub import SyncHub
+
+    def job():
+        threading.main_thread().join()
+        with hub.writer() as writer:
+            writer.send("late")
+        print([event.data for event in hub.events(writer.stream_id)])
+
+    hub = SyncHub(sys.argv[1])
+    threading.Thread(target=job).start()
+"""
+
 # The store is held up in the middle of each call, and Ctrl-C comes before or after it goes on.
 INTERRUPT = """
     import signal, sys, threading, time
@@ -104,9 +118,13 @@ def test_a_child_has_its_own_connections_and_leaves_its_parents_alone(store_url)
 
 
 def test_the_exit_ends_streams_and_runs_on_end(store_url):
-    lines = run_program(EXIT, store_url)
+    lines = run_program(EXIT, store_url.replace("127.0.0.1", "localhost"))
 
     assert lines == ["closed", "The stream's server shut down before it finished."]
+
+
+def test_a_thread_that_outlives_the_main_one_reaches_the_store_by_name(store_url):
+    assert run_program(LATE, store_url.replace("127.0.0.1", "localhost")) == ["['late']"]
 
 
 @pytest.mark.parametrize("call", ["under way", "done"])

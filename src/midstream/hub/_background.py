@@ -13,6 +13,7 @@ import atexit
 import inspect
 import os
 import queue
+import socket
 import sys
 import threading
 import weakref
@@ -39,11 +40,21 @@ Around: TypeAlias = Callable[[], AbstractContextManager[object]]
 Elsewhere: TypeAlias = Callable[[Callable[[], object]], Awaitable[object]]
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """Can still connect to a store by name once the main thread has ended.
+
+    asyncio looks names up in a pool, which by then takes no work.
+    """
+
+    async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
+        return await in_new_thread(partial(socket.getaddrinfo, host, port, **options))
+
+
 class Background:
     """One process's loop. `background()` gives it."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = _Loop()
         self.is_inherited = False
         self._tasks: set[asyncio.Future[Any]] = set()
         self._thread = threading.Thread(target=self._run, name="midstream loop", daemon=True)
