@@ -468,6 +468,10 @@ class TestFinding:
         await store.delete(first[-1][1])
         assert await ids_of(store, 3, before=first[-1]) == [id_ for id_, _ in entries[5:8]]
 
+    async def test_a_listing_may_begin_at_any_time(self, store, entries):
+        assert await ids_of(store, 3, before=(float("inf"), "")) == await ids_of(store, 3)
+        assert await ids_of(store, 3, before=(-1e300, "")) == []
+
     async def test_a_stream_is_found_in_each_state_that_it_takes(self, store):
         await reserve(store, "s", topic="t")
         assert await ids_of(store, state=State.QUEUED, topic="t") == ["s"]

@@ -136,7 +136,8 @@ class Catalog:
         cursor: bytes | None = b"\xff"
         if search.before is not None:
             created_at, stream_id = search.before
-            cursor = b"%016d%b" % (round(created_at * MICRO), stream_id.encode())
+            micros = round(max(0, min(created_at * MICRO, 10**16 - 1)))
+            cursor = b"%016d%b" % (micros, stream_id.encode())
         state = search.state.value if search.state else ""
         filters = (search.id_prefix, state, optional(search.topic))
         places: list[bytes] = []

@@ -40,6 +40,7 @@ Change = Callable[["Transaction", Sequence[Item]], list[T]]  # one of a transact
 _LISTED = """
     json_each(?) AS listed CROSS JOIN streams ON streams.id = listed.value AND expires_at > ?
 """
+_LARGEST = 1 << 62  # fits an integer column
 _FEW_STREAMS = 2000  # so many are sorted faster than all the others are passed over
 
 
@@ -115,10 +116,11 @@ class Snapshot:
         states = ", ".join(f"'{state}'" for state in State if search.state in (None, state))
         conditions = [f"state IN ({states})", "expires_at > :now"]
         index = "streams_by_state"
-        parameters: dict[str, object] = {"now": self._now, "limit": min(search.limit, 1 << 62)}
+        parameters: dict[str, object] = {"now": self._now, "limit": min(search.limit, _LARGEST)}
         if search.before is not None:
             conditions.append("(created_at, id) < (:created_at, :id)")
-            parameters |= {"created_at": round(search.before[0] * SECOND), "id": search.before[1]}
+            created_at = round(max(-_LARGEST, min(search.before[0] * SECOND, _LARGEST)))
+            parameters |= {"created_at": created_at, "id": search.before[1]}
         if search.topic is not None:
             conditions.append("topic = :topic")
             parameters["topic"] = search.topic
