@@ -184,6 +184,28 @@ class TestWriters:
         assert topic.current() is None
 
 
+def test_a_call_does_not_overtake_what_its_thread_has_sent(hub, monkeypatch):
+    monkeypatch.setattr("midstream.hub._handover._LINGER", 60)
+
+    def source():
+        yield "a"
+        wait_until(lambda: hub.status("source").events)
+        yield "b"
+        hub.cancel("source")
+
+    hub.start(source(), stream_id="source")
+    with hub.writer("writer") as writer:
+        writer.send("a")
+        writer.flush()
+        writer.send("b")
+        assert hub.status("writer").events == 2
+        writer.send("c")
+        hub.cancel("writer")
+
+    assert collect(hub.events("source"))[0] == ["a", "b"]
+    assert collect(hub.events("writer"))[0] == ["a", "b", "c"]
+
+
 def test_code_that_blocks_keeps_its_lease(tmp_path):
     url, lease = f"sqlite:///{tmp_path}/s.db", 2
 

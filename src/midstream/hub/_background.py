@@ -109,6 +109,23 @@ async def _take(items: AsyncGenerator[T, None]) -> T | None:
     return await anext(items, None)
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.first_steps: set[Callable[[], None]] = set()
+
+
+@contextmanager
+def before_each_call(step: Callable[[], None]) -> Generator[None, None, None]:
+    """Within the block, this thread takes `step` whenever it is about to give the loop work."""
+    steps = _this_thread.first_steps
+    steps.add(step)
+    try:
+        yield
+    finally:
+        steps.discard(step)
+
+
+_this_thread = _ThreadState()
 _current: Background | None = None
 _inherited: list[Background] = []
 _starting = threading.Lock()
@@ -127,6 +144,7 @@ def _after_fork() -> None:
         _current.is_inherited = True
         _inherited.append(_current)
     _current, _starting = None, threading.Lock()
+    _this_thread.first_steps.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -234,6 +252,8 @@ class Caller:
             work.close()
             raise
         try:
+            for step in tuple(_this_thread.first_steps):
+                step()
             self.background.loop.call_soon_threadsafe(begin)
             while errand := inbox.get():
                 errand.run()

@@ -15,7 +15,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from contextvars import copy_context
 from typing import Any, TypeAlias
 
-from midstream.hub._background import Around, Errand, for_the_loop
+from midstream.hub._background import Around, Errand, before_each_call, for_the_loop
 from midstream.hub._producing import Batch, chunk_of, frame_of, warn_if_encoded
 from midstream.stores.limits import CHUNK_BYTES
 
@@ -58,6 +58,11 @@ class Handover:
         self._wake()
         if not self.is_closed:
             waiter.acquire()
+
+    def hurry(self) -> None:
+        """Have the loop take what was put, so that the thread's next call does not overtake it."""
+        if self._pieces:
+            self._wake()
 
     def finish(self) -> None:
         self._is_finished = True
@@ -132,6 +137,7 @@ class ThreadSource:
         # The stream ends without waiting for the clean-up, which is left to the stack.
         with ExitStack() as stack:
             try:
+                stack.enter_context(before_each_call(handover.hurry))
                 stack.enter_context(self._around())
                 stack.callback(_close, self._source)
                 if (items := iter(self._source)) is not self._source:

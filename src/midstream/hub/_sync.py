@@ -17,7 +17,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from midstream.hub._background import Background, Caller, background, in_new_thread, off_the_loop
+from midstream.hub._background import (
+    Background,
+    Caller,
+    background,
+    before_each_call,
+    in_new_thread,
+    off_the_loop,
+)
 from midstream.hub._handover import Handover, Source, as_source
 from midstream.hub._hub import Hub
 from midstream.hub._producing import Writer
@@ -137,7 +144,10 @@ class SyncHub:
         writing = self._hub().writer(
             stream_id, on_end=off_the_loop(on_end, caller.call), encoded=encoded, kind=kind
         )
-        with caller.entered(_fed_by_threads(writing, self._limits.max_event_bytes)) as writer:
+        with (
+            caller.entered(_fed_by_threads(writing, self._limits.max_event_bytes)) as writer,
+            before_each_call(writer._handover.hurry),
+        ):
             yield writer
 
     def reserve(
