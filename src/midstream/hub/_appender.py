@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable
 from time import monotonic, time
-from typing import Any
+from typing import Any, Final
 
 from midstream.errors import EventTooLarge, MidstreamError, StreamEnded
 from midstream.formats import Judge
 from midstream.hub._endings import COMPLETED, STORE_LOST, TAIL_LOST, WRITER_LOST, ending_for
 from midstream.hub._head import Head, decode_meta, encode_meta
 from midstream.hub._observer import Observer
+from midstream.sse import Event
+from midstream.sse.encoding import write_event
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, Page, Record, Segment, Write
 from midstream.stores.limits import CHUNK_BYTES, Limits
@@ -18,8 +20,15 @@ from midstream.stores.limits import CHUNK_BYTES, Limits
 logger = logging.getLogger("midstream.hub")
 
 # A source that blocks the loop between its events would keep them from ever being committed.
-_LONGEST_HOLD = 0.05
-_LONGEST_MODEL_NAME = 200
+_LONGEST_HOLD: Final = 0.05
+_LONGEST_MODEL_NAME: Final = 200
+
+
+def frame_of(data: object, event: object = None) -> bytes:
+    """A payload or an `Event` as the lines that `Appender.add` takes."""
+    if type(data) is Event:
+        event, data = event or data.event, data.data
+    return write_event(data, event, None, None)[:-2]
 
 
 class Appender:
@@ -96,6 +105,11 @@ class Appender:
         self._held_since = monotonic()
         self._enqueue(self)
         return full
+
+    def admit(self, frame: bytes) -> bool:
+        """As `add`, for a frame that the judge has not seen yet and may hold back."""
+        judge = self.judge
+        return (judge is None or judge.admit(frame)) and self.add(frame)
 
     def describe(self, *, at_once: bool = False, **members: Any) -> None:
         """Change members of the meta, with the next write or else `at_once`."""

@@ -15,8 +15,9 @@ from contextlib import ExitStack, nullcontext, suppress
 from contextvars import copy_context
 from typing import Any, TypeAlias
 
+from midstream.hub._appender import frame_of
 from midstream.hub._background import Around, Errand, before_each_call, for_the_loop
-from midstream.hub._producing import Batch, chunk_of, frame_of, warn_if_encoded
+from midstream.hub._producing import Batch, chunk_of, warn_if_encoded
 from midstream.stores.limits import CHUNK_BYTES
 
 logger = logging.getLogger("midstream.hub")

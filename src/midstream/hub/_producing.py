@@ -13,13 +13,12 @@ from typing import Any, TypeAlias
 
 from midstream.errors import EventTooLarge, MidstreamError, StreamEnded
 from midstream.formats import Format, Intake, Judge, format_of
-from midstream.hub._appender import Appender
+from midstream.hub._appender import Appender, frame_of
 from midstream.hub._endings import SHUT_DOWN, TOO_LARGE, ending_for, source_failed
 from midstream.hub._keys import key_name
 from midstream.hub._readers import Readership
 from midstream.hub._session import Session, keep
 from midstream.hub._stream import Status
-from midstream.sse import Event, encode
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, State
 from midstream.stores.limits import CHUNK_BYTES
@@ -34,12 +33,6 @@ OnEnd: TypeAlias = Callable[[Status], Awaitable[object] | object]
 
 class Batch(list[bytes]):
     """What `frame_of` or `chunk_of` made of several items, which a source may yield as one."""
-
-
-def frame_of(data: object, event: str | None = None) -> bytes:
-    if type(data) is Event:
-        event, data = event or data.event, data.data
-    return encode(data, event=event)[:-2]
 
 
 def chunk_of(data: object, event: str | None = None) -> bytes:
@@ -61,6 +54,8 @@ class Writer:
         self._told = False
         self._has_dropped = False
         self._encode = chunk_of if encoded else frame_of
+        # Takes what `_encode` made, and says whether to `_catch_up` before more.
+        self._add: Callable[[bytes], bool] = appender.admit
         self._recorder: Recorder | None = None
         format, check_endings = known_format(appender, kind), session.check_endings
         if encoded:
@@ -68,6 +63,7 @@ class Writer:
             intake = Intake(format, max_event_bytes=limit, check_endings=check_endings)
             self._recorder = Recorder(intake)
             self._recorder.attach(appender)
+            self._add = self._recorder.push
         else:
             self._judge = appender.judge = Judge(format, check_endings=check_endings)
 
@@ -92,13 +88,6 @@ class Writer:
         await self._appender.flush()
         if self._has_dropped or self._appender.head.next < sent:
             raise self._refusal()
-
-    def _add(self, piece: bytes) -> bool:
-        """Take what `_encode` made, and say whether to `_catch_up` before more."""
-        if self._recorder is not None:
-            return self._recorder.push(piece)
-        judge = self._judge
-        return (not judge.watching or judge.admit(piece)) and self._appender.add(piece)
 
     async def _add_all(self, batch: Batch) -> None:
         """Take as much as the stream still accepts."""
@@ -327,14 +316,14 @@ async def mark_unsettled(session: Session, appender: Appender, on_end: OnEnd | N
 
 
 async def _write_all(items: AsyncIterable[object], writer: Writer) -> None:
-    appender, encode_item = writer._appender, writer._encode
+    appender, encode_item, add = writer._appender, writer._encode, writer._add
     async for item in items:
         if type(item) is Batch:
             await writer._add_all(item)
         else:
             if not appender.next_seq and encode_item is frame_of:
                 warn_if_encoded(item)
-            if writer._add(encode_item(item)):
+            if add(encode_item(item)):
                 await writer._catch_up()
         if not appender.accepting:
             return

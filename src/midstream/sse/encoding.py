@@ -5,8 +5,9 @@ docstrings and annotations.
 """
 
 from midstream.errors import InvalidUtf8
-from midstream.sse._writing import field_bytes, write_event, write_id
+from midstream.sse._writing import field_bytes, write_id
 from midstream.sse._writing import json_text as json_text
+from midstream.sse._writing import write_event as write_event
 
 
 def encode(
