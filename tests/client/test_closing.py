@@ -9,12 +9,16 @@ import threading
 import anyio
 import httpx2
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Route
 
 from midstream import llm
 from midstream.asgi import Resumable
+from midstream.asgi.starlette import follow_topic, start_topic
 from midstream.client import AsyncClient, Client, location
 from midstream.hub import Hub
 from tests.client.scripted import CUT, END, LOCATION, frames, resumable, sse
+from tests.hub.support import Endless
 from tests.support.models import CALLERS, FRAMES, TEXT, WORDS, frame
 from tests.support.proxy import FaultyProxy
 from tests.support.servers import serving
@@ -77,6 +81,23 @@ def test_a_close_on_a_later_connection_cancels(drive):
 def test_only_the_starter_cancels(drive, request_):
     outcome = drive.body(resumable(frames(1), frames(2), END), take=1, **request_)
     assert (outcome.body, len(outcome.requests)) == (frames(1), 1)
+
+
+def test_a_topics_asker_cancels_and_its_other_readers_do_not():
+    topic, methods = Hub().topic("chat"), []
+
+    async def chat(request):
+        methods.append(request.method)
+        if request.method == "POST":
+            return await start_topic(request, topic, Endless("a"))
+        return await follow_topic(request, topic)
+
+    app = Starlette(routes=[Route("/", chat, methods=["POST", "GET", "DELETE"])])
+    with serving(app) as url, Client() as client, client.events(url, json={}):
+        with client.events(url) as following:
+            assert next(following).data == "a"
+        assert methods == ["POST", "GET"]
+    assert methods == ["POST", "GET", "DELETE"]
 
 
 @pytest.fixture

@@ -188,6 +188,8 @@ class Topic:
             reply = stream.resume(last_event_id, audience)
         except REFUSABLE as error:
             return refusal(error, self._limits, audience)
+        if not stream_id:
+            reply.headers[wire.FOLLOWING_HEADER] = "1"
         return located(reply, f"?{wire.STREAM_PARAMETER}={stream.id}")
 
     async def cancel(

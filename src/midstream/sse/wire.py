@@ -10,6 +10,8 @@ END: Final = b": end\n"
 
 LOCATION_HEADER: Final = "Midstream-Location"
 HEARTBEAT_HEADER: Final = "Midstream-Heartbeat"
+# On a stream that the request did not start, and that closing it must not cancel.
+FOLLOWING_HEADER: Final = "Midstream-Following"
 KEY_HEADER: Final = "Idempotency-Key"
 
 # In a query: the stream, or `BY_KEY` for the one that the request's key names.

@@ -93,6 +93,11 @@ class Resumption:
         self._attempts = 0
         self._farthest = 0
         self._reauthenticating = False
+        self._is_starter = not (
+            is_location(request.url)
+            or position_of(request.header("last-event-id"))
+            or outcome.header(wire.FOLLOWING_HEADER)
+        )
 
         self.silence = self._dead_silence = read_timeout or LONGEST_WAIT
         if self.is_midstream:
@@ -117,15 +122,14 @@ class Resumption:
         Only midstream's are cancelled. A closed connection stops any other, except a background
         response, which is meant to run on.
         """
-        tracker, request = self._tracker, self._request
+        tracker = self._tracker
         return (
             self._options.cancel_on_close
             and not tracker.over
             and isinstance(tracker, LogTracker)
             and tracker.location is not None
             and not tracker.complete
-            and not is_location(request.url)
-            and not position_of(request.header("last-event-id"))
+            and self._is_starter
         )
 
     def cancellation(self) -> Cancellation:
