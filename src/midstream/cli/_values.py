@@ -13,7 +13,7 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _LARGEST_NUMBER = 10**9
 
 
-class _Value(click.ParamType[Any]):
+class _Value(click.ParamType):  # type: ignore[type-arg]  # older click takes none
     """`parse` returns `None` or raises `ValueError` for what is not `expected`."""
 
     name = "value"
