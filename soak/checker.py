@@ -148,7 +148,7 @@ def _is_explained(run, stream, reading, faults):
     if ending in UNKNOWN:
         if reading.ended_at > stream.stopped_at + run.settings.retention - run.settings.lag:
             return True
-        oldest = stream.asked_at + run.settings.lag  # a rollback takes only the new streams
+        oldest = stream.answered_at + run.settings.lag  # a rollback takes only the new streams
         faults = [fault for fault in faults if fault.kind is Kind.WIPE or fault.began < oldest]
     return any(_effect(run, fault) in CAUSES.get(ending, ()) for fault in faults)
 

@@ -6,8 +6,8 @@ from soak.records import Anomaly
 
 # What a server opens only once it has streams: connections to the store, and the sample's own.
 _SPARE = {"tasks": 2, "descriptors": 4}
-# The counts follow the server's share of the streams, which swings as the other one is killed.
-_GROWTH = {"memory": 1.1, "tasks": 1.5, "descriptors": 1.5, "store": 1.5}
+# The counts follow the server's share of the streams, which doubles when the other one is killed.
+_GROWTH = {"memory": 1.1, "tasks": 2, "descriptors": 2, "store": 1.5}
 
 
 def leaks(run):

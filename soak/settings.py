@@ -42,7 +42,6 @@ class Settings:
     faults: tuple[Kind, ...] = ALL_FAULTS  # in turn, and each at least once
     fault_gap: tuple[float, float] = (10, 25)
     stream_seconds: tuple[float, float] = (10, 50)
-    bulky_every: int = 200
     patience: float = 45  # a longer wait for the next event or the ending is a hang
     lease: float = 10
     heartbeat: float = 2
@@ -64,7 +63,6 @@ SHORT = Settings(
     faults=(Kind.TERM, Kind.WORKER_KILL, Kind.DISCONNECT, Kind.CRASH),
     fault_gap=(0.8, 0.9),
     stream_seconds=(0.5, 2.5),
-    bulky_every=40,
     lease=5,
     heartbeat=0.7,
     stall_timeout=1,
@@ -94,7 +92,7 @@ class Script:
 
 def script_for(settings, number):
     draw = random.Random(f"{settings.seed} script {number}")
-    if number % settings.bulky_every == 0:
+    if number % max(settings.streams, 40) == 0:  # so that the store always holds some
         # More than the socket buffers take, so that the server itself has to wait for the reader.
         stall = 2.5 * settings.stall_timeout
         return Script(100, 0.01, 64 * 1024, stall_after=1, stall=stall, late_by=stall / 2)

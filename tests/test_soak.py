@@ -300,7 +300,8 @@ def test_a_cancellation_must_stop_the_upstream():
 
 
 @pytest.mark.parametrize(
-    ("name", "each_second"), [("memory", 50_000), ("tasks", 5), ("descriptors", 5), ("store", 1e5)]
+    ("name", "each_second"),
+    [("memory", 50_000), ("tasks", 50), ("descriptors", 50), ("store", 1e5)],
 )
 def test_growth_under_load_is_a_leak(name, each_second):
     run = run_of(reading_of(range(20)))
