@@ -1,17 +1,26 @@
-"""The group of commands. Each imports what it needs in its body, so that `--help` is quick."""
+"""The group of commands. Each is imported when it is run, so that `--help` is quick."""
 
 from importlib import import_module
 
 import click
 
 _MODULES = {"console": "_serve", "read": "_read", "serve": "_serve"}
+_SUMMARIES = {
+    "console": "Show the streams in a store, in a browser.",
+    "read": "Print the answer in a stream from a file or a URL.",
+    "serve": "Relay a model server, or replay a recording, resumably.",
+}
 
 
 class _Commands(click.Group):
-    """Imports a command when it is asked for, so that `read` does not load the hub."""
+    """Lists its commands without importing them, and `read` never loads the hub."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_SUMMARIES.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if (module := _MODULES.get(cmd_name)) is None:

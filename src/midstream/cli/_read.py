@@ -29,7 +29,7 @@ def _load_body(
     return content
 
 
-@click.command(short_help="Print the answer in a stream from a file or a URL.")
+@click.command()
 @click.argument("source", metavar="(FILE | URL | -)")
 @click.option("--json", "as_json", is_flag=True, help="Print the final message as JSON.")
 @click.option("--events", is_flag=True, help="Print each event as a line of JSON.")

@@ -62,7 +62,7 @@ _allow_host = _option(
 )
 
 
-@click.command(short_help="Relay a model server, or replay a recording, resumably.")
+@click.command()
 @_option("--upstream", "URL", "Forward every request to this server.")
 @_option("--replay", "FILE", "Answer every request with this recorded stream.")
 @_option("--sample", None, "Replay the built-in sample, and show how to resume it.", is_flag=True)
@@ -172,7 +172,7 @@ def serve(context: click.Context, /, **options: Any) -> None:
         _run(activity, _TOUR if source == "sample" else "", limits=limits, **options)
 
 
-@click.command(short_help="Show the streams in a store, in a browser.")
+@click.command()
 @_option("--store", "URL", f"{_STORES}.", required=True)
 @_host
 @_port
