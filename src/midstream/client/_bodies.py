@@ -126,8 +126,10 @@ class ResumingBody(_BaseBody, httpx2.SyncByteStream):
         super().__init__(sending, first, policy)
         self._client = client
         self._chunks: Iterator[bytes] = iter(())
+        self._is_begun = False
 
     def __iter__(self) -> Iterator[bytes]:
+        self._is_begun = True
         feed, for_caller = self._policy.feed, self._for_caller
         try:
             while True:
@@ -164,13 +166,17 @@ class ResumingBody(_BaseBody, httpx2.SyncByteStream):
             return
         try:
             connection = _own_socket(self._response)
-            if connection and not self._paused:
-                _shut(connection)  # Wakes a reader in another thread, which a close would not.
-            elif connection and self._policy.cancels:
-                self._look_for_end(connection)
+            if connection and self._is_begun and not self._paused:
+                # This wakes a reader in another thread. The socket is closed only afterwards, or
+                # the cancellation's could get its number, and the reader would wait on that.
+                _shut(connection)
+            else:
+                if connection and self._paused and self._policy.cancels:
+                    self._look_for_end(connection)
+                self._release()
+            cancel(self._client, self._follow_ups, self._policy.cancellation())
         finally:
             self._release()
-        cancel(self._client, self._follow_ups, self._policy.cancellation())
 
     def _release(self) -> None:
         response, self._response = self._response, None
