@@ -13,6 +13,9 @@ SOURCE := pyproject.toml hatch_build.py $(shell find src -type f ! -name '*.pyc'
 build_in = $(if $(filter compiled,$(BUILD)),$1/compiled/.built)
 path_in = $(if $(filter compiled,$(BUILD)),PYTHONPATH="$(abspath $1)/compiled")
 
+# The tests start hundreds of Python processes, and each would compile its source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: node lint-js run chat install test floors recipes soak bench lint format docs
 
 run: $(VENV)/.product
@@ -25,12 +28,12 @@ chat: $(VENV)/.chat
 install: $(VENV)/.dev $(call build_in,$(VENV))
 
 test: install
-	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # The oldest versions go ahead of the environment's on the path. They cannot replace them there,
 # since the SDKs and frameworks that the tests use ask for newer ones.
 floors: $(VENV)/floors/.installed
-	PYTHONPATH="$(abspath $(<D))" $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	PYTHONPATH="$(abspath $(<D))" $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # The frameworks that docs/client.md has recipes for are too heavy for every test run.
 recipes: $(RECIPES)/.frameworks

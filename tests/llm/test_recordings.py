@@ -94,7 +94,9 @@ def test_a_prefix_without_the_end_marker_is_truncated(name):
         outcome = read_chunks([data[:end]])
         assert type(outcome.error) is StreamTruncated, end
         assert all(whole.text.startswith(m.text) for m in outcome.messages if m.choice == 0)
-    for end in boundaries:
+    # Each is read from the start, so a long stream gives only its two ends and a sample.
+    some = choose.sample(boundaries, min(20, len(boundaries)))
+    for end in {*boundaries[:40], *some, *boundaries[-20:]}:
         reader = llm.Reader()
         reader.push(data[:end])
         with pytest.raises(StreamTruncated):
