@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
+import redis
 
 from midstream import InvalidStore, StoreUnavailable
 from midstream.hub import Hub
@@ -49,6 +50,16 @@ def group(tmp_path):
 async def test_streams_follow_a_failover_or_say_what_they_lost(group, cause):
     primary, replica, sentinel = group
     url, done = url_of(sentinel), asyncio.Event()
+
+    # The sentinel kills the replica's connections as it promotes it, this test's own included.
+    def is_watched():
+        with suppress(redis.ConnectionError):
+            return len(replica.command("PUBSUB", "CHANNELS", "mid*")) > 1
+
+    async def writes_to_the_replica():
+        with suppress(StoreUnavailable, redis.ConnectionError):
+            return replica.command("EXISTS", f"midstream:{{{await hub.reserve()}}}:state")
+
     async with Hub(url, **PATIENT) as hub, Hub(url, **PATIENT) as other, Connections(url) as more:
         store = await more.open()
         busy = [Reading(other, await hub.start(count_until(done))) for _ in range(3)]
@@ -62,8 +73,8 @@ async def test_streams_follow_a_failover_or_say_what_they_lost(group, cause):
                 primary.kill()
             else:  # The old primary goes on taking writes.
                 sentinel.command("SENTINEL", "FAILOVER", "chat")
-            await eventually(lambda: len(replica.command("PUBSUB", "CHANNELS", "mid*")) > 1)
-            await eventually(lambda: b"cmd=evalsha" in replica.command("CLIENT", "LIST"))
+            await eventually(is_watched)
+            await eventually(writes_to_the_replica)  # a lost ending would take the long lease
             done.set()
             errors = [await each.error() for each in busy]
             await writer.send("0")
