@@ -27,8 +27,9 @@ chat: $(VENV)/.chat
 
 install: $(VENV)/.dev $(call build_in,$(VENV))
 
+# Many tests wait on a lease or a heartbeat, so more workers than cores finish sooner.
 test: install
-	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(call path_in,$(VENV)) EXPECTED_BUILD=$(BUILD) $(BIN)/pytest -n 6 --dist worksteal $(ARGS)
 
 # The oldest versions go ahead of the environment's on the path. They cannot replace them there,
 # since the SDKs and frameworks that the tests use ask for newer ones.

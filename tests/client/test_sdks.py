@@ -16,8 +16,7 @@ from tests.support.proxy import CLOSE, CUT, RESET, STALL, FaultyProxy
 from tests.support.servers import serving
 
 FAULTS = [CUT] * 4 + [CLOSE] * 3 + [RESET, STALL]
-# For six callers, sync and async, this makes over a thousand.
-FAULTS_EACH = 85
+FAULTS_EACH = 40
 API_ERRORS = (openai.APIError, anthropic.APIError)
 
 

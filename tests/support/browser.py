@@ -5,6 +5,7 @@ would take over the thread's event loop.
 """
 
 import json
+import shutil
 import subprocess
 from contextlib import asynccontextmanager
 
@@ -36,6 +37,11 @@ _PREFERENCES = {
 _NO_NAMES = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
+def _chromium():
+    """Its headless shell is the same engine without a browser's windows, and far cheaper."""
+    return shutil.which("chromium-headless-shell") or program("chromium")
+
+
 def showing(browser, url, profile):
     """Runs "chromium" or "firefox" headless on one page, which has to report by itself."""
     if browser == "firefox":
@@ -44,7 +50,7 @@ def showing(browser, url, profile):
         command = [program("firefox-esr"), "--no-remote", "--profile", profile]
     else:
         options = ["--no-sandbox", "--remote-debugging-port=0", f"--user-data-dir={profile}"]
-        command = [program("chromium"), *_FLAGS, _NO_NAMES, *options]
+        command = [_chromium(), *_FLAGS, _NO_NAMES, *options]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return running([*command, "--headless", url], **quiet)
 
@@ -52,7 +58,7 @@ def showing(browser, url, profile):
 @asynccontextmanager
 async def chromium():
     """A headless browser, closed at the end of the block."""
-    executable = program("chromium")
+    executable = _chromium()
     async with async_playwright() as playwright:
         launched = await playwright.chromium.launch(executable_path=executable, args=_FLAGS)
         try:
