@@ -8,6 +8,7 @@ import sqlite3
 import time
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from soak.records import Fault, Sample
 from soak.settings import WORKER_FAULTS, Kind
@@ -33,6 +34,7 @@ class Server:
         self.name = name
         self.serve = Serve(*options, "--no-access-log", start_timeout=_LONGEST_START)
         self.proxy = None
+        self._upstream_port = urlsplit(upstream_url).port
         self._workers = workers
         self._run = run
         self._store = store
@@ -61,7 +63,7 @@ class Server:
 
     def _hit_worker(self, kind):
         victim, *others = self.serve.worker_pids
-        spared, began = _local_ports(others), time.monotonic()
+        spared, began = _local_ports(others, self._upstream_port), time.monotonic()
         if kind is Kind.WORKER_PAUSE:
             with self._store.locked():  # or SQLite's one writer might be frozen with its lock
                 os.kill(victim, signal.SIGSTOP)
@@ -87,15 +89,19 @@ class Server:
         return Sample(time.monotonic(), memory, tasks, descriptors, store_bytes, streams)
 
 
-def _local_ports(pids):
-    """Those of the TCP sockets that these processes hold."""
+def _local_ports(pids, remote_port):
+    """Those of these processes' connections to one port. One to the store may have the same."""
     held = set()
     for pid in pids:
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 held.add(os.readlink(descriptor))
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return frozenset(int(row[1][-4:], 16) for row in rows if f"socket:[{row[9]}]" in held)
+    return frozenset(
+        int(row[1][-4:], 16)
+        for row in rows
+        if f"socket:[{row[9]}]" in held and int(row[2][-4:], 16) == remote_port
+    )
 
 
 class SqliteStore:
