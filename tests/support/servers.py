@@ -1,18 +1,28 @@
 """Real servers on loopback."""
 
+import itertools
+import os
 import socket
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from tests.support.waiting import wait_until
 
+# Below the ports that the system hands out, and apart for each of pytest's workers, so that nobody
+# takes one between the probe and its server's start.
+_PORTS = range(11_000, 32_000)
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_turns = itertools.count(3000 * _WORKER + os.getpid() % 1500)
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        port = _PORTS[next(_turns) % len(_PORTS)]
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def is_listening(port):
