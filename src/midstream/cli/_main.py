@@ -4,11 +4,11 @@ from importlib import import_module
 
 import click
 
-_MODULES = {"console": "_serve", "read": "_read", "serve": "_serve"}
-_SUMMARIES = {
-    "console": "Show the streams in a store, in a browser.",
-    "read": "Print the answer in a stream from a file or a URL.",
-    "serve": "Relay a model server, or replay a recording, resumably.",
+# Each command's module and summary.
+_COMMANDS = {
+    "console": ("_serve", "Show the streams in a store, in a browser."),
+    "read": ("_read", "Print the answer in a stream from a file or a URL."),
+    "serve": ("_serve", "Relay a model server, or replay a recording, resumably."),
 }
 
 
@@ -16,15 +16,16 @@ class _Commands(click.Group):
     """Lists its commands without importing them, and `read` never loads the hub."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_COMMANDS)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(_SUMMARIES.items()))
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if (module := _MODULES.get(cmd_name)) is None:
+        if cmd_name not in _COMMANDS:
             return None
+        module, _ = _COMMANDS[cmd_name]
         command: click.Command = getattr(import_module(f"midstream.cli.{module}"), cmd_name)
         return command
 

@@ -91,9 +91,9 @@ class EndingGuard:
 
 def _loses_a_piece(frame: bytes, kept: list[bytes]) -> bool:
     """Whether an SDK, which gets the bytes as they came, would miss what the intake has mended."""
-    given, meant = parse_frame(frame), parse_frame(kept[0])
     if len(kept) > 1:
         return True
+    given, meant = parse_frame(frame), parse_frame(kept[0])
     if (given.event, given.data) == (meant.event, meant.data):
         return False
     match json_or_none(meant.data or b""):
