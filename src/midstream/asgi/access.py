@@ -10,7 +10,6 @@ that one of our clients made for the request, since a response that was cut brou
 
 import hashlib
 import hmac
-import inspect
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
@@ -19,7 +18,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 
 from midstream.asgi.messages import Headers, Scope, header, headers_of, query_pairs
-from midstream.hub.interface import Meta
+from midstream.hub.interface import Meta, resolved
 from midstream.sse import wire
 
 Identity: TypeAlias = str | bytes | int | None
@@ -50,9 +49,7 @@ def credentials(scope: Scope) -> bytes | None:
 
 async def identify(owner: Owner | None, scope: Scope) -> bytes | None:
     """Who sent the request, as far as that is known."""
-    identity = (owner or credentials)(scope)
-    if inspect.isawaitable(identity):
-        identity = await identity
+    identity = await resolved((owner or credentials)(scope))
     if identity is None or isinstance(identity, bytes):
         return identity
     return str(identity).encode(errors="replace")

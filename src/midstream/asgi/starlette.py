@@ -1,6 +1,5 @@
 """For routes of Starlette and FastAPI, one of which must be installed."""
 
-import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from midstream.asgi.messages import Receive, Scope, Send, is_event_stream
 from midstream.asgi.topics import follow_route, queue_route, source_route
 from midstream.formats import announced_format
 from midstream.hub import Reply, Status, Topic
-from midstream.hub.interface import close_source, off_the_loop
+from midstream.hub.interface import close_source, off_the_loop, resolved
 
 __all__ = ["ReplyResponse", "follow_topic", "queue_topic", "start_topic"]
 
@@ -139,8 +138,8 @@ def _options_for(response: Response, options: dict[str, Any]) -> dict[str, Any]:
 
     async def conclude(status: Status) -> None:
         try:
-            if on_end is not None and inspect.isawaitable(ending := on_end(status)):
-                await ending
+            if on_end is not None:
+                await resolved(on_end(status))
         finally:
             await background()
 

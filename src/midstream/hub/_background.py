@@ -31,7 +31,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from midstream.hub._session import close_sessions, keep
+from midstream.hub._session import close_sessions, keep, resolved
 
 T = TypeVar("T")
 # What a thread of ours enters before it runs the app's code, and leaves when it is done.
@@ -199,8 +199,7 @@ def off_the_loop(
         return function
 
     async def callback(*arguments: object) -> object:
-        result = await elsewhere(partial(function, *arguments))
-        return await result if inspect.isawaitable(result) else result
+        return await resolved(await elsewhere(partial(function, *arguments)))
 
     return callback
 

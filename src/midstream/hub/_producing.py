@@ -1,7 +1,6 @@
 """The ways to produce a stream: call `Writer.send`, hand over a source, or record SSE bytes."""
 
 import asyncio
-import inspect
 import logging
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
@@ -17,7 +16,7 @@ from midstream.hub._appender import Appender, frame_of
 from midstream.hub._endings import SHUT_DOWN, TOO_LARGE, ending_for, source_failed
 from midstream.hub._keys import key_name
 from midstream.hub._readers import Readership
-from midstream.hub._session import Session, keep
+from midstream.hub._session import Session, keep, resolved
 from midstream.hub._stream import Status
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, State
@@ -365,8 +364,7 @@ async def _conclude(
             appender.head.on_close.append(ended.set)
             await ended.wait()
         await asyncio.wait([consuming], timeout=lease)
-        if inspect.isawaitable(result := on_end(await _last_status(session, appender))):
-            await result
+        await resolved(on_end(await _last_status(session, appender)))
     except Exception:
         logger.exception("The on_end of stream %s raised", label(stream_id))
     finally:
@@ -400,7 +398,7 @@ async def close_source(source: object) -> None:
     try:
         # The model SDKs' streams, which hold a connection, call it `close`.
         close = getattr(source, "aclose", None) or getattr(source, "close", None)
-        if close is not None and inspect.isawaitable(closing := close()):
-            await closing
+        if close is not None:
+            await resolved(close())
     except Exception:
         logger.exception("Closing a stream's source failed")

@@ -1,6 +1,7 @@
 """A hub at work on one event loop: its store connection, writers and readers."""
 
 import asyncio
+import inspect
 import logging
 import secrets
 import threading
@@ -325,6 +326,11 @@ async def close_sessions() -> None:
     """Close every hub on this loop."""
     sessions = list(_sessions.get(asyncio.get_running_loop(), ()))
     await asyncio.gather(*(session.close(0) for session in sessions))
+
+
+async def resolved(result: Awaitable[T] | T) -> T:
+    """The result of a user's function, which may be plain or async."""
+    return await result if inspect.isawaitable(result) else result
 
 
 def keep(tasks: set[asyncio.Future[Any]], work: Awaitable[T]) -> asyncio.Future[T]:

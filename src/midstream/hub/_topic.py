@@ -9,7 +9,6 @@ An idempotency key is a third one, bound after the swap and before the source is
 """
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import suppress
 from time import monotonic
@@ -30,7 +29,7 @@ from midstream.hub._producing import (
     unsettled_key,
 )
 from midstream.hub._reply import REFUSABLE, Reply, located, nothing_left, refusal, unused_key
-from midstream.hub._session import Session, keep
+from midstream.hub._session import Session, keep, resolved
 from midstream.hub._stream import Stream
 from midstream.sse import wire
 from midstream.stores.limits import Limits
@@ -103,8 +102,8 @@ class Topic:
             await close_source(source)
             return stream_id
         try:
-            if on_start is not None and inspect.isawaitable(starting := on_start(stream_id)):
-                await starting
+            if on_start is not None:
+                await resolved(on_start(stream_id))
         except BaseException as error:
             made[0].break_off(source_failed(error))
             raise
@@ -139,8 +138,7 @@ class Topic:
         stream_id = await self._succeed(session, make, idempotency_key, replace, timeout)
         if enqueue is not None and stream_id in made:
             try:
-                if inspect.isawaitable(result := enqueue(stream_id)):
-                    await result
+                await resolved(enqueue(stream_id))
             except BaseException:
                 await asyncio.shield(keep(session.duties, _fail_unqueued(session, stream_id)))
                 raise

@@ -49,7 +49,7 @@ from midstream.hub._reply import (
     unused_key,
     whole,
 )
-from midstream.hub._session import Session, keep, wait_until
+from midstream.hub._session import Session, keep, resolved, wait_until
 from midstream.hub._stream import Stream, frames_of
 from midstream.hub._sync import topic_of
 from midstream.hub._topic import ABANDON_AFTER
@@ -98,6 +98,7 @@ __all__ = [
     "off_the_loop",
     "plain_reply",
     "refusal",
+    "resolved",
     "session_of",
     "source_failed",
     "stream_reply",
