@@ -314,8 +314,7 @@ class Exchange:
 
     def _kind(self) -> str:
         """The kind that the response has shown, or else the one that its client expects."""
-        first_event = next(iter(self._recorder.frames), None)
-        shown = self._recorder.intake.judge.format.kind
+        first_event, shown = self._recorder.next_frame, self._recorder.intake.judge.format.kind
         return shown or expected_format(self._incoming.body_ends, first_event).kind
 
     def _adopt(self, session: Session, appender: Appender) -> None:
@@ -357,18 +356,18 @@ class Exchange:
                 self._began.set_result(None)
 
     async def _send(self, message: Message) -> None:
-        phase = self._phase
-        if phase is Phase.PASSING:
-            await self._client(message)
-        elif phase is Phase.ASKING:
-            await self._start(message)
-        elif message["type"] != "http.response.body" and phase is not Phase.HANDED_BACK:
-            await send_as_body(message, self._send)
-        elif phase is Phase.RECORDING and (recorder := self._recorder).appender.accepting:
+        phase, is_body = self._phase, message["type"] == "http.response.body"
+        if phase is Phase.RECORDING and is_body and (recorder := self._recorder).appender.accepting:
             if recorder.push(message.get("body", b"")):
                 await recorder.drain()
             if not message.get("more_body"):
                 self._settle()
+        elif phase is Phase.PASSING:
+            await self._client(message)
+        elif phase is Phase.ASKING:
+            await self._start(message)
+        elif not is_body and phase is not Phase.HANDED_BACK:
+            await send_as_body(message, self._send)
         elif not self._opened.is_set() and (self._has_first_event() or phase is not Phase.OPENING):
             await self._opened.wait()
             await self._send(message)
@@ -437,7 +436,7 @@ class Exchange:
 
     def _has_first_event(self) -> bool:
         """Or else an end without one."""
-        return bool(self._recorder.frames or self._recorder.intake.fault or self._body_is_whole)
+        return bool(self._recorder.next_frame or self._recorder.intake.fault or self._body_is_whole)
 
     def _has_own_ids(self) -> bool:
         intake = self._recorder.intake
@@ -458,8 +457,8 @@ class Exchange:
                 return
             if (kind := self._kind()) != appender.meta.get("kind"):
                 appender.describe(kind=kind)
-            if self._plan.before_first_event is not None and recorder.frames:
-                await self._plan.before_first_event(appender, recorder.frames[0])
+            if self._plan.before_first_event is not None and (frame := recorder.next_frame):
+                await self._plan.before_first_event(appender, frame)
         finally:
             self._opened.set()
         self._phase, self._sent_so_far = Phase.RECORDING, bytearray()

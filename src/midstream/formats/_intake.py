@@ -95,14 +95,13 @@ class Intake:
         """Take the next bytes, and return the frames that they complete. It never raises."""
         if self._between_events and type(chunk) is bytes:
             text = normalise_newlines(chunk) if CR in chunk and chunk[-1] == LF else chunk
-            frame = text.removesuffix(b"\n\n")
-            if len(text) > len(frame) <= self._limit and (not self._is_agent or frame.isascii()):
-                if LF in frame or frame[:5] != b"data:":
+            frame = text[:-2] if text.endswith(b"\n\n") else b""
+            if len(frame) <= self._limit and (not self._is_agent or frame.isascii()):
+                if not self.judge.admit_if_alike(frame):
                     frame = _ordinary_event(frame)
-                if frame:
-                    judge = self.judge
-                    if judge.watching and not judge.admit(frame):
+                    if frame and not self.judge.admit(frame):
                         return []
+                if frame:
                     self._last = frame
                     return [frame]
         return self._push_any(chunk)
@@ -226,6 +225,8 @@ class Intake:
 
 def _ordinary_event(frame: bytes) -> bytes:
     """An ordinary frame without its id, and nothing for any other."""
+    if LF not in frame and frame.startswith(b"data:"):
+        return frame
     match = _ORDINARY.fullmatch(frame)
     return match[1] if match else b""
 

@@ -32,6 +32,7 @@ from midstream.formats._checks import (
 from midstream.formats._kinds import PLAIN, Format, format_of
 from midstream.formats.agents import AgentFormat
 from midstream.formats.answers import AnswerFold
+from midstream.llm.checking import AnswerCheck, Stencil
 from midstream.sse.payload_parser import Cut
 from midstream.sse.payloads import LARGE_PAYLOAD_BYTES, json_or_none
 
@@ -89,7 +90,7 @@ class Judge:
 
     Attributes:
         format: `PLAIN` until the kind is known. It changes at most once.
-        watching: False once the stream is known to be of no kind, and `admit` need not be called.
+        watching: False once the stream is known to be of no kind.
     """
 
     def __init__(self, format: Format | None = None, *, check_endings: object = True) -> None:
@@ -97,6 +98,7 @@ class Judge:
         self.watching = True
         self._check_endings = bool(check_endings)
         self._check: Check | None = None if self.format is PLAIN else check_for(self.format)
+        self._stencil: Stencil | None = None
         self._fillers = 0
         self._strangers = 0
         # While looking: empty chat chunks, which count as the signature if no other follows.
@@ -139,6 +141,8 @@ class Judge:
         Only an end mark in an answer that is not whole is held back, since SDKs stop reading at it
         and would never see the error that follows.
         """
+        if self.admit_if_alike(frame):
+            return True
         check = self._check
         if check is None:
             return not self.watching or self._look(frame)
@@ -149,9 +153,15 @@ class Judge:
                 self._flaw = fresh.unreadable or ""
             return True
         check.see(frame)
+        self._stencil = check.stencil if isinstance(check, AnswerCheck) else None
         if check.over or check.error is not None or check.unreadable is not None:
             return self._weigh(check, frame)
         return True
+
+    def admit_if_alike(self, frame: bytes) -> bool:
+        """Admit a frame if it is the one before with other text, which is quick to see."""
+        stencil = self._stencil
+        return stencil is not None and stencil.read(frame, len(frame), [])
 
     def fault(self, cut: Cut = Cut.NONE) -> Fault | None:
         """The verdict if the source stops now, at the place in a frame that `cut` says."""
@@ -242,7 +252,7 @@ class Judge:
         if is_broken and self._failure is None and not self._end_marked:
             self._failure = Fault("stream_failed", _DAMAGED, check.unreadable or "")
         self._flaw = self._flaw or check.unreadable or ""
-        self._lost_track, self._model = True, self.model
+        self._lost_track, self._model, self._stencil = True, self.model, None
         self._check = check_for(self.format)
 
 

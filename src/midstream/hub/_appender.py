@@ -22,13 +22,15 @@ logger = logging.getLogger("midstream.hub")
 # A source that blocks the loop between its events would keep them from ever being committed.
 _LONGEST_HOLD: Final = 0.05
 _LONGEST_MODEL_NAME: Final = 200
+# Compiled code looks an imported name up at each use, but not a constant.
+_now: Final = monotonic
 
 
 def frame_of(data: object, event: object = None) -> bytes:
     """A payload or an `Event` as the lines that `Appender.add` takes."""
     if type(data) is Event:
         event, data = event or data.event, data.data
-    return write_event(data, event, None, None)[:-2]
+    return write_event(data, event, None, None, b"")
 
 
 class Appender:
@@ -61,13 +63,13 @@ class Appender:
         self.add_waiting: Callable[[], object] | None = None
         # Called once when no more frames are accepted, so that the source can be stopped.
         self.on_stop: Callable[[], object] | None = None
-        self.began_at = self.renewed_at = monotonic()
+        self.began_at = self.renewed_at = _now()
         self.token = record.token
         self._limits = limits
         self._observer = observer
         self._enqueue = enqueue
         self._hurry = hurry
-        self._template = _template(head.stream_id)
+        self._id_start = _id_start(head.stream_id)
         self._base = 0
         # The log is trimmed by whole segments, so they must be small beside its limit.
         self._segment_bytes = min(CHUNK_BYTES, limits.max_stream_bytes // 8, limits.max_event_bytes)
@@ -88,7 +90,7 @@ class Appender:
         """Queue an event's lines, without an id or a last newline. If true, `flush` before more."""
         if not self.accepting:
             raise self.refusal()
-        frame = self._template % (frame, self._base + self.next_seq)
+        frame = b"%b%b%b\n\n" % (frame, self._id_start, str(self._base + self.next_seq).encode())
         held = self._size
         size = held + len(frame)
         full = size > self._segment_bytes
@@ -101,8 +103,8 @@ class Appender:
         self._size = size
         self._frames.append(frame)
         if held:
-            return full or monotonic() - self._held_since > _LONGEST_HOLD
-        self._held_since = monotonic()
+            return full or _now() - self._held_since > _LONGEST_HOLD
+        self._held_since = _now()
         self._enqueue(self)
         return full
 
@@ -120,7 +122,7 @@ class Appender:
 
     def number_from(self, name: str, base: int) -> None:
         """Give the events the ids `<name>:<base + seq>`. Only before the first."""
-        self._template, self._base = _template(name), base
+        self._id_start, self._base = _id_start(name), base
         self.describe(ids=[name, base])
 
     def end(self, ending: Ending) -> None:
@@ -166,7 +168,7 @@ class Appender:
             seq = self.next_seq - len(self._frames)
             segment = None
             if self._frames:
-                at = time() - (monotonic() - self._held_since)
+                at = time() - (_now() - self._held_since)
                 segment = Segment(seq, self.next_seq, b"".join(self._frames), at)
                 self._frames.clear()
                 self._size = 0
@@ -215,7 +217,7 @@ class Appender:
 
     def unanswered(self) -> None:
         """The store gave no answer. Try again for as long as the lease may hold."""
-        if monotonic() - self.renewed_at < self._limits.lease:
+        if _now() - self.renewed_at < self._limits.lease:
             self._enqueue(self)
         else:
             self.head.close(STORE_LOST)
@@ -240,5 +242,5 @@ class Appender:
             on_stop()
 
 
-def _template(name: str) -> bytes:
-    return b"%%b\nid: %b:%%d\n\n" % name.encode().replace(b"%", b"%%")
+def _id_start(name: str) -> bytes:
+    return b"\nid: %b:" % name.encode()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -10,17 +9,17 @@ from dataclasses import dataclass, replace
 from time import time
 from typing import Any, TypeAlias
 
-from midstream.errors import EventTooLarge, MidstreamError, StreamEnded
+from midstream.errors import MidstreamError, StreamEnded
 from midstream.formats import Format, Intake, Judge, format_of
 from midstream.hub._appender import Appender, frame_of
-from midstream.hub._endings import SHUT_DOWN, TOO_LARGE, ending_for, source_failed
+from midstream.hub._endings import SHUT_DOWN, ending_for, source_failed
 from midstream.hub._keys import key_name
 from midstream.hub._readers import Readership
+from midstream.hub._recorder import Recorder, end_by_verdict
 from midstream.hub._session import Session, keep, resolved
 from midstream.hub._stream import Status
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, State
-from midstream.stores.limits import CHUNK_BYTES
 
 logger = logging.getLogger("midstream.hub")
 
@@ -136,100 +135,6 @@ async def writing(session: Session, writer: Writer, on_end: OnEnd | None) -> Asy
         raise appender.refusal()
 
 
-def end_by_verdict(appender: Appender, ending: Ending) -> None:
-    """End a stream as its events call for, and log a failure that no exception shows."""
-    if appender.accepting and ending.state is State.FAILED:
-        # Any other message holds the source's own words.
-        words = ending.message if ending.type == "stream_failed" and not ending.logged else ""
-        logger.error(
-            "Stream %s failed. %s", label(appender.stream_id), words or "It reported an error."
-        )
-    appender.end(ending)
-
-
-class Recorder:
-    """Writes SSE bytes, cut anywhere, to a stream.
-
-    `push` takes a chunk, and says when `drain` must be awaited: the store has fallen behind, or so
-    much has come that other tasks need a turn. What is not written yet waits in queues, so a caller
-    that is cancelled loses nothing. Before there is a stream, `peek` reads up to the first event.
-    """
-
-    appender: Appender
-
-    def __init__(self, intake: Intake) -> None:
-        self.intake = intake
-        self.frames: deque[bytes] = deque()
-        self._chunks: deque[memoryview] = deque()
-        self._since_pause = 0
-        self._is_full = False
-
-    def attach(self, appender: Appender) -> None:
-        self.appender = appender
-        appender.judge, appender.add_waiting = self.intake.judge, self._write_all
-
-    async def peek(self, chunk: bytes) -> None:
-        self._chunks.append(memoryview(chunk))
-        while self._chunks and not self.frames and self.intake.fault is None:
-            await self._read_piece()
-
-    def push(self, chunk: bytes) -> bool:
-        self._since_pause += len(chunk)
-        if self._since_pause > CHUNK_BYTES or self.frames or self._chunks or self._is_full:
-            self._chunks.append(memoryview(chunk))
-            return True
-        self.frames += self.intake.push(chunk)
-        return self._write()
-
-    async def drain(self) -> None:
-        while self.appender.accepting:
-            if self._is_full or self._write():
-                await self.appender.flush()
-                self._is_full = False
-            elif self._chunks:
-                await self._read_piece()
-            else:
-                break
-
-    def complete(self) -> None:
-        """The source has ended cleanly."""
-        self._write_all()
-        if self.appender.accepting:
-            self.frames += self.intake.finish()
-            self._write_all()
-            end_by_verdict(self.appender, ending_for(self.intake.fault))
-
-    def _write_all(self) -> None:
-        while self._chunks and self.appender.accepting:
-            self.frames += self.intake.push(bytes(self._chunks.popleft()))
-        while self._write():
-            pass
-
-    async def _read_piece(self) -> None:
-        chunk = self._chunks.popleft()
-        if len(chunk) > CHUNK_BYTES:
-            self._chunks.appendleft(chunk[CHUNK_BYTES:])
-        self.frames += self.intake.push(bytes(chunk[:CHUNK_BYTES]))
-        self._since_pause += len(chunk)
-        if self._since_pause > CHUNK_BYTES:
-            self._since_pause = 0
-            await asyncio.sleep(0)
-
-    def _write(self) -> bool:
-        """Hand the frames to the appender, or return true where it must be flushed first."""
-        appender, frames = self.appender, self.frames
-        try:
-            while frames and appender.accepting:
-                if appender.add(frames.popleft()):
-                    self._since_pause, self._is_full = 0, True
-                    return True
-        except EventTooLarge:
-            end_by_verdict(appender, TOO_LARGE)
-        if self.intake.fault is not None:
-            end_by_verdict(appender, ending_for(self.intake.fault))
-        return False
-
-
 @dataclass(frozen=True)
 class Production:
     """A source, and how it is to be written. See `Hub.start`."""
@@ -316,11 +221,13 @@ async def mark_unsettled(session: Session, appender: Appender, on_end: OnEnd | N
 
 async def _write_all(items: AsyncIterable[object], writer: Writer) -> None:
     appender, encode_item, add = writer._appender, writer._encode, writer._add
+    is_checked = encode_item is chunk_of
     async for item in items:
         if type(item) is Batch:
             await writer._add_all(item)
         else:
-            if not appender.next_seq and encode_item is frame_of:
+            if not is_checked:
+                is_checked = True
                 warn_if_encoded(item)
             if add(encode_item(item)):
                 await writer._catch_up()

@@ -32,7 +32,8 @@ from midstream.hub._handover import Source, as_source
 from midstream.hub._head import Meta, format_in, numbering, unknown
 from midstream.hub._hub import checks_endings, limits_of, session_of
 from midstream.hub._keys import UNUSED, WITHDRAWN, key_name
-from midstream.hub._producing import Recorder, came_from_outside, close_source
+from midstream.hub._producing import came_from_outside, close_source
+from midstream.hub._recorder import Recorder
 from midstream.hub._reply import (
     REFUSABLE,
     FrameSource,

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Mapping
+from io import StringIO
 from typing import ClassVar, Final
 
 import msgspec
@@ -8,9 +9,10 @@ import msgspec
 from midstream.llm._arguments import to_object
 from midstream.llm._calls import CallState
 from midstream.llm._dialect import Dialect
-from midstream.llm._draft import Choice, Piece
+from midstream.llm._draft import Choice, GrowingText, Piece
 from midstream.llm._message import StopReason
 from midstream.llm._shapes import decode_block_delta
+from midstream.llm._stencil import Sink
 from midstream.llm._values import (
     Json,
     as_arguments,
@@ -22,6 +24,7 @@ from midstream.llm._values import (
     holds_more,
 )
 from midstream.llm.events import Events
+from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import error_message, has_error
 
 _BLOCK_DELTA: Final = "content_block_delta"
@@ -75,14 +78,20 @@ class Anthropic(Dialect):
         if delta is None or event.type != _BLOCK_DELTA:
             self.read_any(payload, events)
         elif delta.type == "text_delta":
-            self._add_text(event.index, delta.text or "", events)
+            self._add_plain(self._text_at(event.index), delta.text, events)
         elif delta.type == "thinking_delta":
-            self._add_thinking(event.index, delta.thinking or "", events)
+            self._add_plain(self._thinking_at(event.index), delta.thinking, events)
         elif delta.partial_json is not None:
             self.hold(payload)
             self._add_input(event.index, delta.partial_json, events)
+            if delta.partial_json and (block := self._blocks.get(event.index)):
+                self.sink = self.first.calls.sink_for(block.call)
         else:
             self.read_any(payload, events)
+
+    def _add_plain(self, sink: Sink, text: str | None, events: Events) -> None:
+        sink.add(text or "", events)
+        self.sink = sink if text else None
 
     def read_own(self, value: Json, events: Events) -> None:
         kind, index = value["type"], as_integer(value.get("index"))
@@ -133,13 +142,13 @@ class Anthropic(Dialect):
         self._close(index, False, events)
         if kind == "text":
             self._blocks[index] = choice.add_piece(block | {"text": ""})
-            self._add_text(index, self.text_of(block.get("text")), events)
+            self._text_at(index).add(self.text_of(block.get("text")), events)
             return bool(block.get("citations"))
         self._blocks[index] = piece = choice.add_piece(block)
         choice.carry(piece)
         if kind == "thinking":
             piece.set("thinking", "")
-            self._add_thinking(index, self.text_of(block.get("thinking")), events)
+            self._thinking_at(index).add(self.text_of(block.get("thinking")), events)
         elif kind == "fallback":
             self.model = as_label(as_object(block.get("to")).get("model")) or self.model
         return kind != "thinking"
@@ -177,9 +186,9 @@ class Anthropic(Dialect):
         """Return whether the delta holds anything that no event gives."""
         kind = delta.get("type")
         if kind == "text_delta" or (kind is None and "text" in delta):
-            self._add_text(index, self.text_of(delta.get("text")), events)
+            self._text_at(index).add(self.text_of(delta.get("text")), events)
         elif kind == "thinking_delta":
-            self._add_thinking(index, self.text_of(delta.get("thinking")), events)
+            self._thinking_at(index).add(self.text_of(delta.get("thinking")), events)
         elif delta.get("partial_json") is not None:
             self._add_input(index, self.fragment_of(delta["partial_json"]), events)
         else:
@@ -188,21 +197,21 @@ class Anthropic(Dialect):
             return bool(delta) and kind != "signature_delta"
         return False
 
-    def _add_text(self, index: int | None, text: str, events: Events) -> None:
-        self.first.text.add(text, events)
-        if self.keep:
-            block = self._blocks.get(index)
-            if block is None or block.kind != "text":
-                block = self._unannounced({"type": "text", "text": ""})
-            block.write("text", text)
+    def _text_at(self, index: int | None) -> Sink:
+        if not self.keep:
+            return self.first.text
+        block = self._blocks.get(index)
+        if block is None or block.kind != "text":
+            block = self._unannounced({"type": "text", "text": ""})
+        return _BlockText(self.first.text, block.buffer("text"))
 
-    def _add_thinking(self, index: int | None, text: str, events: Events) -> None:
-        self.first.reasoning.add(text, events)
-        if self.keep:
-            block = self._blocks.get(index)
-            if block is None or block.kind != "thinking":
-                block = self._unannounced({"type": "thinking", "thinking": "", "signature": ""})
-            block.write("thinking", text)
+    def _thinking_at(self, index: int | None) -> Sink:
+        if not self.keep:
+            return self.first.reasoning
+        block = self._blocks.get(index)
+        if block is None or block.kind != "thinking":
+            block = self._unannounced({"type": "thinking", "thinking": "", "signature": ""})
+        return _BlockText(self.first.reasoning, block.buffer("thinking"))
 
     def _unannounced(self, empty: Json) -> Piece:
         """The block for a delta whose index names none of its kind."""
@@ -236,6 +245,19 @@ class Anthropic(Dialect):
                 block["input"] = to_object(text)
             blocks.append(block)
         return [{"role": "assistant", "content": blocks}]
+
+
+@mypyc_attr(serializable=True)
+class _BlockText(Sink):
+    """Adds to the answer's text, and to that of one block for the next turn."""
+
+    def __init__(self, whole: GrowingText, block: StringIO) -> None:
+        self._whole = whole
+        self._block = block
+
+    def add(self, delta: str, events: Events) -> None:
+        self._whole.add(delta, events)
+        self._block.write(delta)
 
 
 def _update(block: Piece, delta: Json) -> None:

@@ -21,6 +21,7 @@ from midstream.llm._arguments import (
     is_placeholder,
 )
 from midstream.llm._message import ToolCall
+from midstream.llm._stencil import Sink
 from midstream.llm._values import Json, split_half
 from midstream.llm.events import (
     Events,
@@ -152,6 +153,12 @@ class Calls:
             latest.empty_is_meant = False
             return call
         return latest
+
+    def sink_for(self, call: DraftCall | None) -> Sink | None:
+        """Where bare fragments with the index of `call` go, if their text has no say in that."""
+        if call is None or call is not self.latest or call.state is not CallState.OPEN:
+            return None
+        return _CallInput(self, call) if call.name.size else None
 
     def unplaced(self) -> DraftCall:
         """The call for a fragment that names none: the latest if it is unfinished, or a new one."""
@@ -302,6 +309,16 @@ class Calls:
             raise InvalidPayload(
                 f"a tool call got other arguments after it was done: {quote(late.encode())}"
             )
+
+
+@mypyc_attr(serializable=True)
+class _CallInput(Sink):
+    def __init__(self, calls: Calls, call: DraftCall) -> None:
+        self._calls = calls
+        self._call = call
+
+    def add(self, delta: str, events: Events) -> None:
+        self._calls.extend(self._call, delta, events)
 
 
 def _repeats(text: str, original: DraftCall) -> bool:

@@ -102,6 +102,8 @@ class Chat(Dialect):
             self.read_any(payload, events)
         elif chunk.usage:
             self.add_usage(chunk.usage)
+        elif not chunk.citations:
+            self.sink = reader.sink_for(entry.delta)
 
     def read_done(self, events: Events) -> None:
         self.saw_end_mark = True

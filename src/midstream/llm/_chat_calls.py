@@ -6,6 +6,7 @@ whose JSON is unfinished goes on, and one whose JSON is closed does not.
 """
 
 from midstream.llm._calls import Calls, DraftCall
+from midstream.llm._stencil import Sink
 from midstream.llm.events import Events
 from midstream.sse.compiling import mypyc_attr
 
@@ -35,6 +36,9 @@ class CallSorter:
             return None
         self._calls.extend(call, arguments, events)
         return call.standing()
+
+    def sink_for(self, index: int | None) -> Sink | None:
+        return self._calls.sink_for(self._by_index.get(index))
 
     def _place(self, index: int | None, call_id: str, name: str, arguments: str) -> DraftCall:
         if known := self._by_id.get((index, call_id)) or self._by_index.get(index):

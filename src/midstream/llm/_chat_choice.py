@@ -8,6 +8,7 @@ from midstream.llm._chat_calls import CallSorter
 from midstream.llm._dialect import Dialect
 from midstream.llm._draft import Choice, Piece
 from midstream.llm._shapes import ChatDelta
+from midstream.llm._stencil import Sink
 from midstream.llm._values import (
     Json,
     as_integer,
@@ -71,6 +72,17 @@ class ChoiceReader:
                 name, arguments = function.name or "", function.arguments or ""
                 self._sorter.read(call.index, call.id or "", name, arguments, events)
         return True
+
+    def sink_for(self, delta: ChatDelta) -> Sink | None:
+        """Where the text of a plain delta went, if it held nothing else."""
+        has_reasoning, calls = bool(delta.reasoning_content or delta.reasoning), delta.tool_calls
+        if delta.reasoning_details or (calls and (has_reasoning or delta.content)):
+            return None
+        if not calls:
+            return self.choice.reasoning if has_reasoning else self.choice.text
+        call = calls[0]
+        is_bare = len(calls) == 1 and not (call.id or call.function.name)
+        return self._sorter.sink_for(call.index) if is_bare and call.function.arguments else None
 
     def read(self, delta: Json, answer: Dialect, events: Events) -> bool:
         """Read any delta. Return whether it holds anything that no event gives."""

@@ -16,6 +16,7 @@ import msgspec
 from midstream.errors import InvalidPayload
 from midstream.llm._draft import Choice
 from midstream.llm._message import InferenceMetadata, Message, StopReason
+from midstream.llm._stencil import Sink
 from midstream.llm._values import (
     Json,
     Place,
@@ -83,6 +84,8 @@ class Dialect:
         self.saw_end_mark = False
         # The payload that is being read, unless it is a plain delta.
         self.payload = b""
+        # Where the text of a plain delta went, for whoever wants to reset and watch it.
+        self.sink: Sink | None = None
         self._numbers: dict[float, str] | None = None
         self._response_id = ""
         self._begun_at = 0

@@ -8,13 +8,14 @@ from typing import Any
 
 from midstream.llm._calls import Calls, DraftCall
 from midstream.llm._message import CarryOver
+from midstream.llm._stencil import Sink
 from midstream.llm._values import Json, mend_object, split_half
 from midstream.llm.events import Events, OutputTextDelta, ReasoningDelta, RefusalDelta
 from midstream.sse.compiling import mypyc_attr
 
 
 @mypyc_attr(serializable=True)
-class GrowingText:
+class GrowingText(Sink):
     """Text that grows by deltas, in linear time and without keeping each delta."""
 
     def __init__(self, event: Any, choice: int, keep: bool) -> None:
@@ -70,12 +71,16 @@ class Piece:
     def write(self, name: str, text: str) -> None:
         """Add to a member that is text."""
         if self._keep:
-            buffer = self._texts.get(name)
-            if buffer is None:
-                buffer = self._texts[name] = StringIO()
-                start = self._data.get(name)
-                buffer.write(start if type(start) is str else "")
-            buffer.write(text)
+            self.buffer(name).write(text)
+
+    def buffer(self, name: str) -> StringIO:
+        """What holds a member that is text, until it is set or taken."""
+        buffer = self._texts.get(name)
+        if buffer is None:
+            buffer = self._texts[name] = StringIO()
+            start = self._data.get(name)
+            buffer.write(start if type(start) is str else "")
+        return buffer
 
     def take(self, name: str) -> str:
         """Remove a member that `write` has made, and return it."""

@@ -8,6 +8,7 @@ from midstream.llm._dialect import Dialect
 from midstream.llm._gemini import Gemini
 from midstream.llm._interactions import Interactions
 from midstream.llm._responses import Responses
+from midstream.llm._stencil import Stencil, cut_stencil
 from midstream.llm._values import as_object
 from midstream.llm.events import Events, ResponsesEvent
 from midstream.sse.framing import MAX_EVENT_BYTES
@@ -25,6 +26,9 @@ DIALECTS: Final[dict[DialectName, type[Dialect]]] = {
     "chat": Chat,
 }
 
+# Cutting a stencil costs about as much as this many uses of it save.
+_STENCIL_COST: Final = 4
+
 
 class AnswerParser(PayloadParser[ResponsesEvent]):
     """Finds the dialect of a stream, and hands it the payloads. `keep` is as for a draft."""
@@ -37,8 +41,26 @@ class AnswerParser(PayloadParser[ResponsesEvent]):
         self.answer = Dialect(keep)
         self._candidates = list(DIALECTS) if dialect is None else [dialect]
         self._is_detecting = True
+        self.stencil: Stencil | None = None
+        # How many frames pass before the next stencil is cut. Each that did not pay doubles it.
+        self._patience = self._wait = 1
+
+    def _read_plain(self, frame: bytes, end: int, events: Events) -> bool:
+        stencil = self.stencil
+        if stencil is not None and stencil.read(frame, end, events):
+            return True
+        if not super()._read_plain(frame, end, events):
+            return False
+        self._wait -= 1
+        if self._wait < 0 and (sink := self.answer.sink) is not None and not self._is_detecting:
+            self.stencil = cut_stencil(frame[:end], sink)
+            self._wait = self._patience = 2 * self._patience
+        return True
 
     def _read(self, payload: bytes, events: Events) -> None:
+        if self.stencil is not None and self.stencil.uses >= _STENCIL_COST:
+            self._patience, self._wait = 1, 0
+        self.stencil = self.answer.sink = None
         if self._is_detecting:
             self._detect(payload)
             self.answer.read(payload, events)

@@ -6,7 +6,7 @@ from typing import ClassVar, Final
 import msgspec
 
 from midstream.llm._dialect import Dialect
-from midstream.llm._draft import Choice
+from midstream.llm._draft import Choice, GrowingText
 from midstream.llm._message import StopReason
 from midstream.llm._responses_output import Output
 from midstream.llm._shapes import decode_response_landmark, decode_responses_delta
@@ -86,22 +86,28 @@ class Responses(Dialect):
             kind, delta, event.output_index, event.item_id, events
         ):
             self.read_any(payload, events)
+        elif delta:
+            text = self._text_for(kind)
+            self.sink = text or self._outputs[-1].sink_for(event.output_index, event.item_id)
 
     def _read_delta(
         self, kind: str, delta: str, index: int | None, item_id: str, events: Events
     ) -> bool:
         """Return whether the kind is one that is modelled."""
-        if kind == TEXT_DELTA:
-            self.first.text.add(delta, events)
+        if (text := self._text_for(kind)) is not None:
+            text.add(delta, events)
         elif kind == ARGUMENTS_DELTA:
             self._outputs[-1].add_arguments(index, item_id, delta, events)
-        elif kind in REASONING_DELTAS:
-            self.first.reasoning.add(delta, events)
-        elif kind == REFUSAL_DELTA:
-            self.first.refusal.add(delta, events)
         else:
             return False
         return True
+
+    def _text_for(self, kind: str) -> GrowingText | None:
+        if kind == TEXT_DELTA:
+            return self.first.text
+        if kind in REASONING_DELTAS:
+            return self.first.reasoning
+        return self.first.refusal if kind == REFUSAL_DELTA else None
 
     def read_own(self, value: Json, events: Events) -> None:
         kind, delta = as_label(value["type"]), value.get("delta")

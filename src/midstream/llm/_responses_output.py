@@ -4,6 +4,7 @@ from typing import Final
 
 from midstream.llm._calls import CallState, DraftCall
 from midstream.llm._draft import Choice, GrowingText, Piece
+from midstream.llm._stencil import Sink
 from midstream.llm._values import Json, as_arguments, as_label, as_objects, as_text
 from midstream.llm.events import Events
 from midstream.sse.compiling import mypyc_attr
@@ -58,6 +59,9 @@ class Output:
         if item_id not in self._by_item_id:
             call = calls.meant(call, fragment)
         calls.extend(call, fragment, events)
+
+    def sink_for(self, index: int | None, item_id: str) -> Sink | None:
+        return self._choice.calls.sink_for(self._find(index, item_id))
 
     def end_arguments(self, index: int | None, event: Json, events: Events) -> None:
         """The call is not done yet, since its finished item has the last word."""

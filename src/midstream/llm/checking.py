@@ -3,6 +3,7 @@
 from typing import cast
 
 from midstream.llm._parser import DIALECTS, AnswerParser, DialectName
+from midstream.llm._stencil import Stencil as Stencil
 from midstream.llm._values import as_object
 from midstream.llm.events import ResponsesEvent
 from midstream.sse.payload_parser import EndingCheck
@@ -34,6 +35,11 @@ class AnswerCheck(EndingCheck[ResponsesEvent]):
     def over(self) -> bool:
         """Whether the last frame was an end mark at which SDKs stop, whole answer or not."""
         return self._parser.answer.saw_end_mark
+
+    @property
+    def stencil(self) -> Stencil | None:
+        """Reads a frame in place of `see`, if that only continues the text of the last."""
+        return self._parser.stencil
 
     def see(self, frame: bytes) -> None:
         self._parser.answer.saw_end_mark = False

@@ -17,7 +17,9 @@ from midstream.sse.framing import CR, LF, normalise_newlines
 _A_NUMBER: Final = f"a non-negative integer of at most {MAX_DIGITS} digits"
 
 
-def write_event(data: object, event: object, id: object, retry: object) -> bytes:
+def write_event(
+    data: object, event: object, id: object, retry: object, end: bytes = b"\n\n"
+) -> bytes:
     lines = _data_bytes(data)
     if CR in lines:
         lines = normalise_newlines(lines)
@@ -33,7 +35,7 @@ def write_event(data: object, event: object, id: object, retry: object) -> bytes
         if not _is_number(retry):
             raise InvalidField(f"retry must be {_A_NUMBER}")
         head = b"%bretry: %b\n" % (head, str(retry).encode())
-    return b"%bdata: %b\n\n" % (head, lines)
+    return b"%bdata: %b%b" % (head, lines, end)
 
 
 def write_id(task_id: object, seq: object) -> str:

@@ -103,7 +103,7 @@ class PayloadParser(Generic[EventT]):
             # Most chunks of a live stream are one plain frame, which needs no framer.
             if self._between_frames and type(chunk) is bytes and CR not in chunk:
                 is_closed = chunk.endswith(b"\n\n") and len(chunk) <= self._limit
-                if is_closed and self._read_plain(chunk, -2, events):
+                if is_closed and self._read_plain(chunk, len(chunk) - 2, events):
                     return events
             self._read_chunk(chunk, events)
         except MidstreamError as error:
@@ -155,7 +155,8 @@ class PayloadParser(Generic[EventT]):
         """Read `frame[:end]` if it is plain, and say whether it was."""
         if not frame.startswith(self._last_lead):
             if frame.startswith(b"id:"):
-                frame = frame.partition(b"\n")[2]
+                id_line, _, frame = frame.partition(b"\n")
+                end -= len(id_line) + 1
             if not frame.startswith(self._last_lead):
                 if (match := _match_plain_lead(frame)) is None:
                     return False

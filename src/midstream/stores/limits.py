@@ -1,16 +1,17 @@
 """A hub's limits with their defaults, and the fixed sizes and delays beside them."""
 
 from dataclasses import dataclass, fields
+from typing import Final
 
 from midstream.sse.framing import MAX_EVENT_BYTES
 
-KIB = 1024
-MIB = 1024 * KIB
-GIB = 1024 * MIB
+KIB: Final = 1024
+MIB: Final = 1024 * KIB
+GIB: Final = 1024 * MIB
 
 # What a writer gathers before it waits, and a reader takes at once. Large enough to spread the
 # cost of a commit or a send over hundreds of tokens, small enough for thousands of stalled readers.
-CHUNK_BYTES = 64 * KIB
+CHUNK_BYTES: Final = 64 * KIB
 
 # Seconds between tries while the store cannot be reached.
 RETRY_DELAY = 0.1
