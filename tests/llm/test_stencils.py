@@ -83,7 +83,9 @@ each_shape = pytest.mark.parametrize("shape", SHAPES)
 
 
 def frames_of(shape, texts):
+    """The frames of `texts`, after so many others that a stencil has been cut."""
     _, opening, delta = SHAPES[shape]
+    texts = ["{", *" " * 11, *texts]
     return [frame(each) for each in [*opening, *(delta(text, n) for n, text in enumerate(texts))]]
 
 
@@ -104,7 +106,7 @@ def uses(dialect, frames):
 @each_shape
 def test_deltas_as_providers_write_them_are_not_parsed(shape):
     texts = ["a", '"', "é", "\\", "\n", "🙂"] * 5
-    assert uses(SHAPES[shape][0], frames_of(shape, texts)) >= len(texts) - 2
+    assert uses(SHAPES[shape][0], frames_of(shape, texts)) >= len(texts)
 
 
 TEXTS = st.text() | st.sampled_from(["", "{", "}", '"', "\\", "\ud83d", "\ude42", "x" * 2000])
@@ -112,7 +114,7 @@ TEXTS = st.text() | st.sampled_from(["", "{", "}", '"', "\\", "\ud83d", "\ude42"
 
 @given(st.sampled_from(list(SHAPES)), st.lists(TEXTS, max_size=12), st.booleans())
 def test_any_texts(shape, texts, is_escaped):
-    frames = [*frames_of(shape, ["{", " ", *texts]), ENDINGS[SHAPES[shape][0]]]
+    frames = [*frames_of(shape, texts), ENDINGS[SHAPES[shape][0]]]
     if not is_escaped:
         frames = [each.replace(json.dumps("é")[1:-1].encode(), "é".encode()) for each in frames]
     assert read_chunks(frames).comparable() == read_chunks(parsed(frames)).comparable()
@@ -126,7 +128,7 @@ def damaged(whole):
 
 @each_shape
 def test_a_frame_with_any_byte_changed(shape):
-    *before, last, after = frames_of(shape, ["{", " ", " ", "é x", "y"])
+    *before, last, after = frames_of(shape, ["é x", "y"])
     ending = ENDINGS[SHAPES[shape][0]]
     for changed in damaged(last):
         compared = [*before, changed, after, ending]
@@ -136,7 +138,7 @@ def test_a_frame_with_any_byte_changed(shape):
 
 @each_shape
 def test_the_ending_check_judges_a_changed_frame_as_any_other(shape):
-    *before, last = frames_of(shape, ["{", " ", " ", '"a":1}'])
+    *before, last = frames_of(shape, ['"a":1}'])
     ending = ENDINGS[SHAPES[shape][0]]
     for changed in list(damaged(last))[::5]:
         verdicts = []
@@ -156,8 +158,8 @@ def test_the_ending_check_judges_a_changed_frame_as_any_other(shape):
 )
 def test_no_other_member_is_taken_for_the_text(delta):
     template = b'data: {"choices":[{"delta":' + delta + b"}]}\n\n"
-    frames = [template % text for text in (b"same", b"same", b"same", b"other")]
-    assert read_chunks(frames).message.text == "same" * 4
+    frames = [template % text for text in [b"same"] * 19 + [b"other"]]
+    assert read_chunks(frames).message.text == "same" * 20
 
 
 def test_a_stream_whose_frames_never_fit_seldom_has_a_stencil_cut():
@@ -171,7 +173,7 @@ def test_a_stream_whose_frames_never_fit_seldom_has_a_stencil_cut():
 @each_shape
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
 def test_a_copy_of_a_reader_has_a_stencil_of_its_own(shape, duplicate):
-    *before, last = frames_of(shape, "abcd")
+    *before, last = frames_of(shape, "ab")
     reader = llm.Reader()
     reader.push(b"".join(before))
     twin = duplicate(reader)
@@ -189,4 +191,4 @@ def test_recordings(dialect):
             used += uses(dialect, frames)
             expected = read_chunks(parsed(frames)).comparable()
             assert read_chunks(frames).comparable() == expected, path.name
-    assert used > 300
+    assert used > 100

@@ -195,3 +195,24 @@ def test_several_data_lines_beside_other_lines_that_look_like_them(head, name):
         Event("a", name),
         Event("a\nb", name, "1"),
     ]
+
+
+def test_after_its_source_raised_an_iterator_never_gives_the_fragment():
+    def cut_off():
+        yield b"data: a\n\ndata: b"
+        raise ConnectionResetError
+
+    events = decode(cut_off())
+    assert next(events) == Event("a")
+    with pytest.raises(ConnectionResetError):
+        next(events)
+    assert list(events) == []
+
+
+def test_a_fault_is_raised_before_another_chunk_is_read():
+    chunks = iter([b"data: a\n\ndata: \xff\n\n", b"data: b\n\n"])
+    events = decode(chunks)
+    assert next(events) == Event("a")
+    with pytest.raises(InvalidUtf8):
+        next(events)
+    assert list(chunks) == [b"data: b\n\n"]

@@ -159,3 +159,9 @@ def test_text_that_is_not_utf8_is_refused(data):
 def test_wrong_fields_are_refused_by_name(field, value):
     with pytest.raises(InvalidField, match=field):
         encode("x", **{field: value})
+
+
+def test_more_names_than_are_remembered():
+    names = [f"name {number}" for number in range(600)] + ["long" * 100]
+    for name in names * 2:
+        assert encode("a", event=name) == f"event: {name}\ndata: a\n\n".encode()

@@ -9,7 +9,7 @@ from midstream.llm._gemini import Gemini
 from midstream.llm._interactions import Interactions
 from midstream.llm._responses import Responses
 from midstream.llm._stencil import Stencil, cut_stencil
-from midstream.llm._values import as_object
+from midstream.llm._values import Json, as_object
 from midstream.llm.events import Events, ResponsesEvent
 from midstream.sse.framing import MAX_EVENT_BYTES
 from midstream.sse.payload_parser import Cut, PayloadParser
@@ -27,7 +27,7 @@ DIALECTS: Final[dict[DialectName, type[Dialect]]] = {
 }
 
 # Cutting a stencil costs about as much as this many uses of it save.
-_STENCIL_COST: Final = 4
+_STENCIL_COST: Final = 10
 
 
 class AnswerParser(PayloadParser[ResponsesEvent]):
@@ -43,7 +43,7 @@ class AnswerParser(PayloadParser[ResponsesEvent]):
         self._is_detecting = True
         self.stencil: Stencil | None = None
         # How many frames pass before the next stencil is cut. Each that did not pay doubles it.
-        self._patience = self._wait = 1
+        self._patience = self._wait = _STENCIL_COST
 
     def _read_plain(self, frame: bytes, end: int, events: Events) -> bool:
         stencil = self.stencil
@@ -59,25 +59,29 @@ class AnswerParser(PayloadParser[ResponsesEvent]):
 
     def _read(self, payload: bytes, events: Events) -> None:
         if self.stencil is not None and self.stencil.uses >= _STENCIL_COST:
-            self._patience, self._wait = 1, 0
+            self._patience, self._wait = _STENCIL_COST, 0
         self.stencil = self.answer.sink = None
         if self._is_detecting:
-            self._detect(payload)
-            self.answer.read(payload, events)
+            value = as_object(json_or_none(payload))
+            if self._detect(value):
+                self.answer.hold(payload)
+                self.answer.read_own(value, events)
+            else:
+                self.answer.read(payload, events)
             self._is_detecting = not (self._began and self.answer.is_certain())
         else:
             self.answer.read(payload, events)
 
-    def _detect(self, payload: bytes) -> None:
-        """Hand the stream to the dialect of a payload. Until content comes, another may take it."""
-        value = as_object(json_or_none(payload))
+    def _detect(self, value: Json) -> bool:
+        """Hand the stream to a payload's dialect, if any. Another may take it until content."""
         for name in self._candidates:
             if DIALECTS[name].recognises(value):
                 if name != self.dialect or not self._began:
                     error = self.answer.error
                     self.dialect, self.answer = name, DIALECTS[name](self.answer.keep)
                     self.answer.error, self._began = error, True
-                return
+                return True
+        return False
 
     def _reported_error(self) -> str | None:
         return self.answer.error

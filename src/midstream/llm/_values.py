@@ -62,7 +62,7 @@ def expect_objects(value: Any) -> list[Json]:
 
 def holds_more(value: Json, known: frozenset[str]) -> bool:
     """Whether an object has members beyond the `known` ones that are not empty."""
-    return not known.issuperset(value) and any(value[name] for name in value if name not in known)
+    return any(member and name not in known for name, member in value.items())
 
 
 def as_label(value: Any) -> str:

@@ -6,6 +6,7 @@ docstrings and annotations, and users can subclass them.
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from copy import deepcopy
+from itertools import chain
 from typing import Any, Generic, Literal, TypeAlias, cast
 
 from midstream.errors import MidstreamError
@@ -107,17 +108,8 @@ def decode(
     All events before a fault are yielded before it is raised. A last event without its blank line
     is yielded only if `chunks` ends without an exception.
     """
-    parser = EventParser(_repairs(errors), max_event_bytes)
-    for chunk in chunks:
-        try:
-            events = parser.push(chunk)
-        except MidstreamError as error:
-            yield from error.events
-            raise
-        if events:
-            for event in events:  # noqa: UP028 (faster than `yield from` on short lists)
-                yield event
-    yield from parser.finish()
+    push = EventParser(_repairs(errors), max_event_bytes).push_lazily
+    return chain.from_iterable(map(push, chain(chunks, [FRAME_CLOSER])))
 
 
 async def adecode(

@@ -41,12 +41,19 @@ class EventParser(TextParser[Event]):
     # Users may set it, and compiled code would refuse anything but a `str`.
     last_event_id: Any = ""
     retry: int | None = None
+    # The next event's name is nearly always that of the last.
+    _name_line = b""
+    _name = ""
 
     def _convert(self, run: bytes) -> list[Event]:
         try:
             # One data line is the commonest run by far.
-            if len(run) < LONG_TEXT and run.startswith(b"data: ") and LF not in (data := run[6:-2]):
-                return [_new_event(data.decode())]
+            if run.startswith(b"data: "):
+                if len(run) >= LONG_TEXT:
+                    if run.find(LF) == len(run) - 2:
+                        return [_new_event(_long_value(run, -2))]
+                elif LF not in (data := run[6:-2]):
+                    return [_new_event(data.decode())]
             return self._read_events(run)
         except UnicodeDecodeError:
             return self._convert_invalid(run)
@@ -58,7 +65,7 @@ class EventParser(TextParser[Event]):
         event = id = None
         retry = self.retry
         for line in read_lines(run):
-            if line[0] == LF:
+            if line == b"\n":
                 if data is not None:
                     if more_data is not None:
                         data += more_data.decode()
@@ -68,24 +75,33 @@ class EventParser(TextParser[Event]):
                     self.last_event_id = id
                 self.retry = retry
                 data = more_data = event = id = None
-                continue
-            if len(line) >= LONG_TEXT and data is None and line.startswith(b"data: "):
-                data = str(memoryview(line)[6:-1], "utf-8")  # An image, say: saves a copy of it.
-                continue
-            name, value = split_field(line)
-            if name == b"data":
-                if data is None:
-                    data = value.decode()
-                elif more_data is None:
-                    more_data = bytearray(b"\n" + value)
-                else:
-                    more_data += b"\n" + value
-            elif name == b"event":
-                event = value.decode()
-            elif name == b"id" and 0 not in value:
-                id = value.decode()
-            elif name == b"retry" and (delay := parse_number(value.decode())) is not None:
-                retry = delay
+            elif line == self._name_line:
+                event = self._name
+            elif data is None and line.startswith(b"data: "):
+                data = line[6:-1].decode() if len(line) < LONG_TEXT else _long_value(line, -1)
+            elif line.startswith(b"id: ") and 0 not in line:
+                id = line[4:-1].decode()
             else:
-                line.decode()  # Comments and unknown fields must be UTF-8 too.
+                name, value = split_field(line)
+                if name == b"data":
+                    if data is None:
+                        data = value.decode()
+                    elif more_data is None:
+                        more_data = bytearray(b"\n" + value)
+                    else:
+                        more_data += b"\n" + value
+                elif name == b"event":
+                    event = self._name = value.decode()
+                    self._name_line = line
+                elif name == b"id" and 0 not in value:
+                    id = value.decode()
+                elif name == b"retry" and (delay := parse_number(value.decode())) is not None:
+                    retry = delay
+                else:
+                    line.decode()  # Comments and unknown fields must be UTF-8 too.
         return events
+
+
+def _long_value(data_line: bytes, end: int) -> str:
+    """An image, say, of which this saves a copy."""
+    return str(memoryview(data_line)[6:end], "utf-8")

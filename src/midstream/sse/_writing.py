@@ -16,6 +16,11 @@ from midstream.sse.framing import CR, LF, normalise_newlines
 
 _A_NUMBER: Final = f"a non-negative integer of at most {MAX_DIGITS} digits"
 
+# A program has few names for its events, so each is checked and encoded once.
+_name_lines: Final[dict[str, bytes]] = {}
+_KEPT_NAMES: Final = 256
+_KEPT_NAME_BYTES: Final = 128
+
 
 def write_event(
     data: object, event: object, id: object, retry: object, end: bytes = b"\n\n"
@@ -26,22 +31,25 @@ def write_event(
     if LF in lines:
         lines = lines.replace(b"\n", b"\ndata: ")
 
-    head = b""
-    if id is not None:
-        head = b"id: %b\n" % field_bytes("id", str(id) if type(id) is int else id)
-    if event is not None:
-        head = b"%bevent: %b\n" % (head, field_bytes("event", event))
+    head = b"" if event is None else _name_line(event)
     if retry is not None:
         if not _is_number(retry):
             raise InvalidField(f"retry must be {_A_NUMBER}")
         head = b"%bretry: %b\n" % (head, str(retry).encode())
-    return b"%bdata: %b%b" % (head, lines, end)
+    if id is None:
+        return b"%bdata: %b%b" % (head, lines, end)
+    id_bytes = field_bytes("id", str(id) if type(id) is int else id)
+    return b"id: %b\n%bdata: %b%b" % (id_bytes, head, lines, end)
+
+
+def write_numbered(task_id: object, event: object, seq: object, data: object) -> bytes:
+    return write_event(data, event, write_id(task_id, seq), None)
 
 
 def write_id(task_id: object, seq: object) -> str:
     if not isinstance(task_id, str) or not task_id:
         raise InvalidEventId(f"task_id must be a non-empty string, not {reprlib.repr(task_id)}")
-    if not _is_number(seq):
+    if type(seq) is not int or not _is_number(seq):
         raise InvalidEventId(f"seq must be {_A_NUMBER}")
     return f"{_plain(task_id)}:{seq}"
 
@@ -68,6 +76,15 @@ def json_text(value: object) -> str:
     if json.isascii() or not ("\x85" in json or "\u2028" in json or "\u2029" in json):
         return json
     return json.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
+
+
+def _name_line(event: object) -> bytes:
+    if type(event) is str and (known := _name_lines.get(event)) is not None:
+        return known
+    line = b"event: %b\n" % field_bytes("event", event)
+    if type(event) is str and len(line) < _KEPT_NAME_BYTES and len(_name_lines) < _KEPT_NAMES:
+        _name_lines[event] = line
+    return line
 
 
 def _data_bytes(data: object) -> bytes:

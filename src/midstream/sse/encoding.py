@@ -5,7 +5,7 @@ docstrings and annotations.
 """
 
 from midstream.errors import InvalidUtf8
-from midstream.sse._writing import field_bytes, write_id
+from midstream.sse._writing import field_bytes, write_numbered
 from midstream.sse._writing import json_text as json_text
 from midstream.sse._writing import write_event as write_event
 
@@ -29,7 +29,7 @@ def encode(
 
 def encode_event(task_id: str, event_name: str | None, seq: int, payload: object) -> bytes:
     """`encode` with the id `<task_id>:<seq>`. A string payload is taken as already encoded."""
-    return write_event(payload, event_name, write_id(task_id, seq), None)
+    return write_numbered(task_id, event_name, seq, payload)
 
 
 def keep_alive(*, blank_line: bool = True) -> bytes:

@@ -16,9 +16,6 @@ from midstream.sse.framing import LF
 MAX_DIGITS: Final = 100
 NUMBER_LIMIT: Final[int] = 10**MAX_DIGITS
 
-_D: Final = ord("d")
-_E: Final = ord("e")
-_I: Final = ord("i")
 _COLON: Final = ord(":")
 
 # From this size on, it pays to take steps that save a copy, or a pass over many comments.
@@ -91,14 +88,11 @@ def _lines_with_comments_merged(text: bytes) -> Iterator[bytes]:
 def split_field(line: bytes) -> tuple[bytes, bytes]:
     """The name and value in a line that ends with LF. A comment has neither."""
     # The usual spellings come first, because they need no search and only one copy.
-    first = line[0]
-    if first == _D and line.startswith(b"data: "):
+    if line.startswith(b"data: "):
         return b"data", line[6:-1]
-    if first == _E and line.startswith(b"event: "):
+    if line.startswith(b"event: "):
         return b"event", line[7:-1]
-    if first == _I and line.startswith(b"id: "):
-        return b"id", line[4:-1]
-    if first == _COLON:
+    if line[0] == _COLON:
         return b"", b""
     name, _, value = line[:-1].partition(b":")
     return name, value.removeprefix(b" ")

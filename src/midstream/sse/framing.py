@@ -10,6 +10,7 @@ again, so time is linear however the stream was cut.
 
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, Final, Generic, NoReturn, TypeAlias, TypeVar
 
 from midstream.errors import EventTooLarge, MidstreamError
@@ -97,6 +98,13 @@ class BaseFramer(Generic[T]):
             self._enforce_limit(run)
         return self._convert(run) if len(run) > 0 else []
 
+    def push_lazily(self, chunk: Chunk) -> Iterable[T]:
+        """As `push`, but an error is raised by iterating past the results that came before it."""
+        try:
+            return self.push(chunk)
+        except MidstreamError as error:
+            return events_then(error)
+
     def finish(self) -> list[T]:
         """Return what the stream left without a closing blank line. Raises as `push` does."""
         return self.push(FRAME_CLOSER)
@@ -136,7 +144,11 @@ class BaseFramer(Generic[T]):
 
     def _end_of_run(self, text: bytes) -> int:
         """The offset after the last blank line in `text`, or 0 if it has none."""
-        if (blank_line := text.rfind(b"\n\n")) >= 0:
+        # It is nearly always close to the last LF, and one byte is found much faster than two.
+        last = text.rfind(LF)
+        if last > 0 and text[last - 1] == LF:
+            return last + 1
+        if (blank_line := text.rfind(b"\n\n", 0, last)) >= 0:
             return blank_line + 2
         return 1 if text[0] == LF and not self._is_within_line() else 0
 
@@ -166,6 +178,11 @@ class Framer(BaseFramer[bytes]):
 
     def _convert(self, run: bytes) -> list[bytes]:
         return split_run(run)
+
+
+def events_then(error: MidstreamError) -> Iterator[Any]:
+    yield from error.events
+    raise error
 
 
 def _to_bytes(chunk: Chunk) -> bytes:
