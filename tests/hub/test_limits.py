@@ -23,6 +23,16 @@ async def test_dropped_events_are_reported_and_the_rest_is_served(store_url):
         assert await collect(hub.events(stream_id, first - 1)) == (VALUES[first:], None)
 
 
+async def test_a_size_may_be_written_as_a_float(store_url):
+    sizes = {"max_stream_bytes": 1e5, "max_memory_bytes": 1e9, "max_store_bytes": 1e9}
+    async with Hub(store_url, max_event_bytes=2e3, **sizes) as hub:
+        status = await hub.status(await write(hub, VALUES))
+        assert (status.state, status.events) == ("completed", 1000)
+        assert 900 <= status.first <= 930
+        with pytest.raises(EventTooLarge, match="limit of 2000 bytes"):
+            await write(hub, ["x" * 2000])
+
+
 async def test_a_reader_that_falls_behind_the_trimming_gets_an_error_and_no_gap(store_url):
     async with Hub(store_url, max_stream_bytes=100_000) as hub:
         async with hub.writer() as writer:

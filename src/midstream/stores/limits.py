@@ -1,5 +1,6 @@
 """A hub's limits with their defaults, and the fixed sizes and delays beside them."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Final
 
@@ -32,5 +33,8 @@ class Limits:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if not 0 < getattr(self, field.name) < float("inf"):
+            value = getattr(self, field.name)
+            if not 0 < value < math.inf:
                 raise ValueError(f"{field.name} must be a finite number above 0")
+            if field.type is int:  # compiled code would refuse `1e6`
+                object.__setattr__(self, field.name, math.ceil(value))
