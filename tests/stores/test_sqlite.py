@@ -66,6 +66,16 @@ async def test_calls_that_wait_together_share_a_commit(store, path):
     assert len(await ids_of(store)) == 51
 
 
+async def test_events_are_gathered_for_longer_only_while_many_streams_share_a_commit(store):
+    ids = [f"s{number}" for number in range(64)]
+    await asyncio.gather(*(store.create(Creation(stream_id, TOKEN)) for stream_id in ids))
+
+    await store.write([appending(stream_id, segment(0)) for stream_id in ids])
+    assert store.batch_window == 0.015
+    await store.write([appending(stream_id, segment(1)) for stream_id in ids[1:]])
+    assert store.batch_window == 0.01
+
+
 async def test_every_commit_is_synced_but_one_of_tallies_alone(store):
     for call, synchronous in [
         (store.create(Creation("s", TOKEN)), 2),

@@ -28,6 +28,8 @@ logger = logging.getLogger("midstream.server")
 
 _TICK = 0.1
 _COUNT_TASKS_EVERY = 1.0
+# With Python's own number, a crowd of new readers would have all the others walked again and again.
+_OBJECTS_PER_COLLECTION = 10_000
 # What readers get to take their last events, before and after the hub is closed.
 _LAST_WORDS = 0.5
 # The most that a shutdown adds to the grace period, when the store does not answer.
@@ -76,6 +78,7 @@ class Worker:
         try:
             await server.start(listener)
             gc.freeze()  # spares every later collection the modules' objects
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             self._report(WorkerStage.READY)
             await self._until_told_to_stop(service)
             await self._drain(service, server)

@@ -29,6 +29,12 @@ __all__ = ["factory"]
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+# A commit rewrites a page for every few streams, whether each has one new event or several. So
+# with very many, fewer commits save much.
+_WINDOW = 0.01
+_CROWDED_WINDOW = 0.015
+_CROWD = 64
+
 _SWEEP_SECONDS = 3.0
 _SWEEP_PAUSE = 0.003  # between two steps, for other processes to take the lock
 
@@ -54,7 +60,7 @@ def factory(url: str, limits: Limits) -> Callable[[], Store]:
 
 
 class SqliteStore:
-    batch_window = 0.01
+    batch_window = _WINDOW
 
     def __init__(self, path: str, limits: Limits) -> None:
         author = secrets.randbits(63)  # tells this store's commits from others'
@@ -81,6 +87,7 @@ class SqliteStore:
         return record
 
     async def write(self, writes: Sequence[Write]) -> Mapping[str, Record | None]:
+        self.batch_window = _WINDOW if len(writes) < _CROWD else _CROWDED_WINDOW
         return dict(filter(None, await self._change(Transaction.write, writes)))
 
     async def read(self, wanted: Sequence[tuple[str, int]], max_bytes: int) -> list[Page | None]:
