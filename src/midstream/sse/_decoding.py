@@ -109,7 +109,7 @@ def decode(
     is yielded only if `chunks` ends without an exception.
     """
     push = EventParser(_repairs(errors), max_event_bytes).push_lazily
-    return chain.from_iterable(map(push, chain(chunks, [FRAME_CLOSER])))
+    return chain.from_iterable(filter(None, map(push, chain(chunks, [FRAME_CLOSER]))))
 
 
 async def adecode(
