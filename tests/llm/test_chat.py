@@ -272,6 +272,18 @@ def test_what_is_not_modelled_is_passed_on_beside_the_text(chunk):
     assert (outcome.message.text, outcome.raw) == ("a", [chunk])
 
 
+def test_a_plain_first_delta_gives_only_its_text():
+    opening, delta = START | {"provider": "P"}, chat(content="a") | {"provider": "P", "model": "n"}
+    outcome = read_whole(opening, delta, chat("stop"))
+    assert (outcome.message.text, outcome.raw) == ("a", [opening])
+
+
+def test_citations_that_stay_the_same_are_passed_on_once():
+    chunk = chat(content="a") | {"citations": ["https://example.com"]}
+    outcome = read_whole(chunk, chunk, chunk, chat("stop"))
+    assert (outcome.message.text, outcome.raw) == ("aaa", [chunk])
+
+
 @pytest.mark.parametrize("last", [chat(content="b"), chat("stop", content="b")])
 def test_an_error_in_the_groq_extension_fails_the_stream(last):
     outcome = read(START, chat(content="a"), last | {"x_groq": {"error": "over_capacity"}}, DONE)

@@ -63,7 +63,8 @@ class AnswerParser(PayloadParser[ResponsesEvent]):
         self.stencil = self.answer.sink = None
         if self._is_detecting:
             value = as_object(json_or_none(payload))
-            if self._detect(value):
+            # One that is still in doubt may be at a plain delta, which only `read` can tell.
+            if self._detect(value) and self.answer.is_certain():
                 self.answer.hold(payload)
                 self.answer.read_own(value, events)
             else:
