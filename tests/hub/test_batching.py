@@ -45,6 +45,15 @@ async def test_a_busy_hub_gathers_events_until_a_writer_flushes(hub):
         await events.aclose()
 
 
+@pytest.mark.parametrize("encoded", [False, True])
+async def test_a_send_does_not_wait_for_its_commit(hub, encoded):
+    async with hub.writer(encoded=encoded) as writer:
+        gave_way = []
+        asyncio.get_running_loop().call_soon(gave_way.append, True)
+        await writer.send("data: a\n\n")
+        assert gave_way == []
+
+
 async def test_a_stream_id_with_percent_signs_is_written_as_it_is(hub):
     reply = await hub.reply(await write(hub, ["%s"], "100%d%"))
 

@@ -52,6 +52,7 @@ class Recorder:
 
     def attach(self, appender: Appender) -> None:
         self.appender = appender
+        self._is_drained = not (self._frames or self._chunks)
         appender.judge, appender.add_waiting = self.intake.judge, self._write_all
 
     async def peek(self, chunk: Any) -> None:

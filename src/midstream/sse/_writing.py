@@ -49,7 +49,7 @@ def write_numbered(task_id: object, event: object, seq: object, data: object) ->
 def write_id(task_id: object, seq: object) -> str:
     if not isinstance(task_id, str) or not task_id:
         raise InvalidEventId(f"task_id must be a non-empty string, not {reprlib.repr(task_id)}")
-    if type(seq) is not int or not _is_number(seq):
+    if type(seq) is not int or not _is_number(seq):  # known as an `int`, it is formatted faster
         raise InvalidEventId(f"seq must be {_A_NUMBER}")
     return f"{_plain(task_id)}:{seq}"
 
