@@ -8,6 +8,8 @@ const LONGEST_WAIT = 1e5;
 const LAST_LOOK = 0.2;
 // How many events of no known kind may come before the one that shows an answer's kind.
 const MAX_STRANGERS = 20;
+// A topic's route that answers 503 before it starts a stream leaves its key unused too, each time.
+const MAX_GATEWAY_ERRORS = 4;
 
 const END = ": end\n";
 
@@ -39,9 +41,9 @@ export const resumableFetch = (options = {}) => {
  */
 async function call(fetch, input, init, options) {
   const { resumeFor = 120, maxEventBytes = 64 << 20, location } = options;
-  const request = input instanceof Request ? input : undefined;
+  const request = /** @type {Request | undefined} */ (/** @type {any} */ (input).url && input);
   const page = globalThis.document?.baseURI ?? globalThis.location?.href;
-  const url = new URL(request?.url ?? `${input}`, page);
+  const url = new URL(request?.url ?? /** @type {string | URL} */ (input), page);
   const method = (init.method ?? request?.method ?? "GET").toUpperCase();
   const headers = new Headers(init.headers ?? request?.headers);
   const signal = init.signal ?? request?.signal;
@@ -75,22 +77,25 @@ async function call(fetch, input, init, options) {
   let ceiling = 0;
   let deadline = 0;
 
-  /** @param {RequestInfo | URL} target */
-  const transmit = (target, settings = init) =>
+  /**
+   * The signal is named again, since the copy of a `Request` loses it when garbage is collected.
+   * @type {(target: RequestInfo | URL, settings?: RequestInit) => Promise<Response>}
+   */
+  const transmit = (target, settings = { ...init, signal }) =>
     fetch(target, { ...settings, headers: new Headers(headers) });
 
   /** Sends the request. It is sent again only if the server says that the app never got it. */
   async function ask() {
     const mayUseKey = method === "POST" && (options.crossOriginKeys || !isCrossOrigin);
     let withKey = mayUseKey && !headers.has("idempotency-key") && (await mayStream());
-    while (withKey) {
+    for (let gatewayErrors = 0; withKey;) {
       headers.set("idempotency-key", newKey());
       const sentAt = now();
       cancelUrl = keyUrl("stop=1");
       const sent = transmit(request?.clone() ?? input).then(refuseHalfHead);
       const response = await sent.catch((error) => {
         // Only Node tells when a request has not left the machine.
-        if (/REFUSED|NOTFOUND/.test(error.cause?.code)) throw error;
+        if (/REFUSED|NOTFOUND|CERT/.test(error.cause?.code)) throw error;
       });
       if (response && !isGatewayError(response)) return response;
       if (response && (await errorOf(response.clone()))?.type === "key_unused") {
@@ -100,6 +105,7 @@ async function call(fetch, input, init, options) {
       } else {
         const found = await lookUp(sentAt);
         if (found !== "key_unused") return found ?? sent;
+        if (response && ++gatewayErrors === MAX_GATEWAY_ERRORS) return sent;
       }
     }
     return transmit(input);
@@ -109,10 +115,15 @@ async function call(fetch, input, init, options) {
    * On plain HTTP, browsers take a response that is cut inside its headers for an empty one.
    * @param {Response} response
    */
+  const mayBeHalfHead = (response) =>
+    page?.startsWith("http:") &&
+    response.status === 200 &&
+    !/ms_\w{32}/.test(/** @type {string} */ (response.headers.get("midstream-location"))) &&
+    !response.headers.get("content-length");
+
+  /** @param {Response} response */
   async function refuseHalfHead(response) {
-    const isLocated = /ms_\w{32}/.test(`${response.headers.get("midstream-location")}`);
-    const hasLength = response.headers.get("content-length");
-    if (page?.startsWith("http:") && response.status === 200 && !isLocated && !hasLength) {
+    if (mayBeHalfHead(response)) {
       const reader = /** @type {ReadableStream} */ (response.clone().body).getReader();
       if (!(await reader.read()).value) throw TypeError("the connection broke");
       reader.cancel().catch(ignore);
@@ -126,7 +137,9 @@ async function call(fetch, input, init, options) {
     if (/** @type {any} */ (init).duplex) return false;
     if (headers.get("accept") !== "application/json" || url.href.includes("stream")) return true;
     // The SDKs say that they accept JSON alone, even when they ask for a stream.
-    return /"stream": ?true/.test(`${init.body ?? (await request?.clone().text())}`);
+    return /"stream": ?true/.test(
+      /** @type {string} */ (init.body ?? (await request?.clone().text())),
+    );
   }
 
   /**
@@ -134,9 +147,15 @@ async function call(fetch, input, init, options) {
    * @param {number} sentAt
    */
   async function lookUp(sentAt) {
+    // The wait for the response was no part of an outage.
+    deadline &&= deadline + now() - sentAt;
     while (await pause("the connection broke")) {
-      const asking = keyUrl(`age=${now() - sentAt}`);
-      const [response, error] = await send("GET", asking, stopped, refuseHalfHead);
+      const [response, error] = await send(
+        "GET",
+        keyUrl(`age=${now() - sentAt}`),
+        stopped,
+        refuseHalfHead,
+      );
       if (!response || isGatewayError(response)) continue;
       if (isEventStream(response, 204)) return new Response(END, { headers: response.headers });
       if (isEventStream(response) && response.headers.get("midstream-location")) return response;
@@ -163,6 +182,7 @@ async function call(fetch, input, init, options) {
   async function* follow(response, resumeUrl) {
     headers.delete("content-type");
     headers.delete("content-length");
+    ceiling = deadline = 0;
     let error;
     for (let farthest = 0; ;) {
       let reason = "the connection broke";
@@ -174,11 +194,14 @@ async function call(fetch, input, init, options) {
           const [frames, chunk, raw] = piece;
           let events = frames.filter(hasData);
           ended ||= frames.some(isEndLine);
-          while (isDropNotice(events.at(-1))) events.pop();
+          while (isDropNotice(events.at(-1))) {
+            // Heartbeats are progress, and those before a notice are part of its frame.
+            if (/** @type {string} */ (events.pop())[0] === ":") ceiling = deadline = 0;
+          }
           if (!advanced) events = events.filter(newAfter(lastId));
           if (!events.length) continue;
           advanced = true;
-          lastEvent = events.at(-1) ?? "";
+          lastEvent = /** @type {string} */ (events.at(-1));
           lastId = idOf(events.findLast(idOf)) ?? lastId;
           // Google's SDK for JavaScript sees an error only in a chunk of its own.
           for (const batch of forGoogle ? events.map((event) => [dataLines(event)]) : [events]) {
@@ -197,7 +220,7 @@ async function call(fetch, input, init, options) {
         if (status === 204) break;
         reason = `the server answered ${status} ${error?.message ?? ""}`;
         // A 200 that is no stream comes from something on the way, such as a captive portal.
-        if (!/200|408|425|429|5../.test(`${status}`)) throw failure(reason, status);
+        if (!/200|408|425|429|5../.test(/** @type {any} */ (status))) throw failure(reason, status);
       }
 
       // No resume gets past an event without an id. Only a closing error should be one.
@@ -239,12 +262,16 @@ async function call(fetch, input, init, options) {
    */
   async function* judge(response) {
     const [see, isCut] = watchAnswer(response.headers.has("x-vercel-ai-ui-message-stream"));
+    let isEmpty = true;
     for (let next = open(response, false), piece; (piece = await next());) {
       const [frames, chunk] = piece;
+      isEmpty = false;
       frames.forEach(see);
       yield chunk;
     }
-    if (isCut(tail)) throw named("StreamTruncated", "the stream was cut");
+    if (isCut(tail) || (isEmpty && mayBeHalfHead(response))) {
+      throw named("StreamTruncated", "the stream was cut");
+    }
   }
 
   /**
@@ -280,7 +307,7 @@ async function call(fetch, input, init, options) {
       if (!chunk) return drop();
 
       // Decoding is several times faster when no character can be left unfinished.
-      const raw = decoder.decode(chunk, { stream: !(chunk[chunk.length - 1] < 128) });
+      const raw = decoder.decode(chunk, { stream: !(/** @type {number} */ (chunk.at(-1)) < 128) });
       let text = raw[0] === skipped ? raw.slice(1) : raw;
       if (raw) skipped = raw.endsWith("\r") ? "\n" : "";
       if (text.includes("\r")) text = text.replace(/\r\n?/g, "\n");
@@ -291,7 +318,7 @@ async function call(fetch, input, init, options) {
       }
       const frames = text.split("\n\n");
       frames[0] = tail + frames[0];
-      tail = frames.pop() ?? "";
+      tail = /** @type {string} */ (frames.pop());
       return /** @type {const} */ ([frames, chunk, raw]);
     };
   }
@@ -329,8 +356,9 @@ async function call(fetch, input, init, options) {
     // This header, or a cache mode that adds it, would make the server take us for an EventSource.
     headers.delete("cache-control");
     headers.delete("last-event-id");
-    // A header holds bytes, and a task's id any text.
-    if (lastId && until) headers.set("last-event-id", String.fromCharCode(...encode(lastId)));
+    // A header holds bytes, and a task's id any text. The caller's own id came as a header.
+    const id = lastEvent ? String.fromCharCode(...encode(lastId)) : lastId;
+    if (id && until) headers.set("last-event-id", id);
     const response = await transmit(target.href, {
       credentials: request?.credentials,
       ...init,
@@ -353,8 +381,9 @@ async function call(fetch, input, init, options) {
   async function stop() {
     stopper.abort(signal?.reason);
     drop();
-    if (!cancelUrl || options.cancelOnClose === false) return;
-    if (isEndLine(tail) || isLast(lastEvent)) return;
+    if (!cancelUrl || options.cancelOnClose === false || isEndLine(tail) || isLast(lastEvent)) {
+      return;
+    }
     for (let tries = 3; tries--;) {
       const [response] = await send(cancelMethod, cancelUrl);
       if (response && response.status < 500) return;
@@ -366,7 +395,7 @@ async function call(fetch, input, init, options) {
    * @param {number} [statusCode]
    */
   function failure(reason, statusCode) {
-    const message = `the stream was cut and cannot be resumed: ${reason}`;
+    const message = `the stream cannot be resumed: ${reason}`;
     return named("ResumeFailed", message, { statusCode, lastEventId: lastId });
   }
 
@@ -388,12 +417,11 @@ async function call(fetch, input, init, options) {
   }
 
   heartbeat = Number(interval) || heartbeat;
-  const isGet = method === "GET";
   const firstUrl = first.url || url.href;
-  const resumeUrl = locate(reference || (isGet && firstUrl), topicUrl ?? firstUrl, url);
+  const resumeUrl = locate(reference || (method === "GET" && firstUrl), topicUrl ?? firstUrl, url);
   // A GET may be a second reader of a topic's stream, so it never counts as having started one.
   cancelMethod = "DELETE";
-  cancelUrl = isGet || lastId ? undefined : resumeUrl;
+  cancelUrl = method === "GET" || lastId ? undefined : resumeUrl;
   const chunks = isOurs ? follow(first, resumeUrl) : judge(first);
 
   /** @type {UnderlyingDefaultSource<Uint8Array>} */
@@ -421,22 +449,22 @@ async function call(fetch, input, init, options) {
  * @param {URL | string} base
  * @param {URL} requestUrl
  */
-function locate(reference, base, requestUrl) {
+const locate = (reference, base, requestUrl) => {
   if (!reference) return;
   const url = new URL(reference, base);
   // A topic's route may have a query of its own, which the response cannot know.
-  for (const [name, value] of typeof base === "string" ? [] : base.searchParams) {
+  for (const [name, value] of /** @type {URL} */ (base).searchParams ?? []) {
     if (!url.searchParams.has(name)) url.searchParams.set(name, value);
   }
   if (url.origin === requestUrl.origin) return url;
-}
+};
 
 /**
  * Two functions: one sees a stream's frames, and one says from its tail if it is a cut answer.
  * @param {boolean} announced Whether a header has said that the stream is an answer.
  * @returns {[(frame: string) => void, (tail: string) => unknown]}
  */
-function watchAnswer(announced) {
+const watchAnswer = (announced) => {
   // Whether each choice is finished. It stays empty for a stream of no known kind.
   const finished = new Map(announced ? [[0, false]] : []);
   let endsAtDone = true;
@@ -445,10 +473,12 @@ function watchAnswer(announced) {
 
   /** @param {string} frame */
   function see(frame) {
-    if (finished.size ? isPlainDelta(frame) : count > MAX_STRANGERS) return;
+    if (finished.size ? finished.get(0) === false && isPlainDelta(frame) : count > MAX_STRANGERS) {
+      return;
+    }
     const event = payloadOf(frame);
     const { type, choices, candidates } = event ?? {};
-    if (event) count++;
+    if (hasData(frame)) count++;
     if (
       (type === "message_start" && event.message) ||
       (type === "response.created" && event.response) ||
@@ -460,7 +490,7 @@ function watchAnswer(announced) {
     for (const choice of [choices ?? candidates ?? []].flat()) {
       const { index = 0, delta, content, finish_reason, finishReason } = choice ?? {};
       if (delta instanceof Object || (finish_reason && finished.size)) {
-        finished.set(index, finished.get(index) || finish_reason);
+        finished.set(index, finish_reason || (!delta.content && !!finished.get(index)));
       }
       // Gemini's finish reason holds until more content comes, and not while its code is run.
       if (content?.parts || (finishReason && finished.size)) {
@@ -478,7 +508,7 @@ function watchAnswer(announced) {
   }
 
   return [see, isCut];
-}
+};
 
 /** @param {any} event */
 const endsAnswer = (event) => event?.error || LAST_TYPE.test(event?.type);
@@ -487,50 +517,63 @@ const endsAnswer = (event) => event?.error || LAST_TYPE.test(event?.type);
  * Whether this frame alone ends an answer, well or badly.
  * @param {string} frame
  */
-function isLast(frame) {
+const isLast = (frame) => {
   const event = payloadOf(frame);
   return DONE.test(frame) || endsAnswer(event) || event?.candidates?.[0]?.finishReason;
-}
+};
 
-/** Whether a frame only adds to an answer's first choice, so that it need not be parsed. */
-const isPlainDelta = (frame = "") =>
-  frame.includes('"delta":') && !/_reason": ?"|index": ?[1-9]|error"/.test(frame);
+/**
+ * Whether a frame only adds to an answer's first choice, so that it need not be parsed. A last
+ * event may hold a `delta` of the app's own, but it also has a reason, a response or a run's id.
+ * @param {string} frame
+ */
+const isPlainDelta = (frame) =>
+  frame.includes('"delta":') && !/eason": ?"|index": ?[1-9]|error"|response"|runId/.test(frame);
 
-const isEndLine = (frame = "") => !hasData(frame) && /(^|\n): end\n?$/.test(frame);
+/** @param {string} frame */
+const isEndLine = (frame) => !hasData(frame) && /(^|\n): end\n?$/.test(frame);
 
-const isDropNotice = (frame = "") => !idOf(frame) && /reader_dropped/i.test(frame);
+/** @param {any} frame Or nothing, which is no notice. */
+const isDropNotice = (frame) => !idOf(frame) && /reader_dropped/i.test(frame);
 
-const hasData = (frame = "") => frame.startsWith("data") || frame.includes("\ndata");
+/** @param {string} frame */
+const hasData = (frame) => /(^|\n)data/.test(frame);
 
-const dataLines = (frame = "") => frame.split("\n").filter(hasData).join("\n");
+/** @param {string} frame */
+const dataLines = (frame) => frame.split("\n").filter(hasData).join("\n");
 
-const idOf = (frame = "") => ID.exec(frame)?.[2];
+/** @param {any} frame Or nothing, which has no id. */
+const idOf = (frame) => ID.exec(frame)?.[2];
 
-/** A frame's data as JSON, if it is that. */
-function payloadOf(frame = "") {
+/**
+ * A frame's data as JSON, if it is that.
+ * @param {string} frame
+ */
+const payloadOf = (frame) => {
   try {
     return JSON.parse(dataLines(frame).replace(/(^|\n)data:/g, ""));
   } catch {
     return undefined;
   }
-}
+};
 
 /**
  * An event id's stream and seq. The stream is empty if the id has no seq.
+ * @param {any} id
  * @returns {[string, number]}
  */
-function positionOf(id = "") {
+const positionOf = (id) => {
   const [, stream = "", seq] = /(.*):(\d+)$/.exec(id) ?? [];
-  return [stream, Number(seq)];
-}
+  return [stream, +seq];
+};
 
 /** @param {Response} response */
 const isEventStream = (response, status = 200) =>
   response.status === status &&
-  /text\/event-stream/i.test(`${response.headers.get("content-type")}`);
+  /text\/event-stream/i.test(/** @type {string} */ (response.headers.get("content-type")));
 
 /** @param {Response} response */
-const isGatewayError = ({ status }) => /50[234]/.test(`${status}`);
+const isGatewayError = ({ status }) => status > 501 && status < 505;
 
 /** @param {Response} response */
 const errorOf = (response) => response.json().then((body) => body?.error, ignore);
@@ -544,12 +587,12 @@ const newKey = () =>
  * @param {(event: Event) => unknown} listener
  * @param {[any, string][]} events
  */
-function listen(listener, ...events) {
+const listen = (listener, ...events) => {
   for (const [target, type] of events) target?.addEventListener?.(type, listener);
   return () => {
     for (const [target, type] of events) target?.removeEventListener?.(type, listener);
   };
-}
+};
 
 /**
  * Waits, and says whether an abort or the return of the network or the tab cut the wait short.
@@ -579,8 +622,9 @@ const sleep = (seconds, signal) =>
  */
 const after = (seconds, action) => setTimeout(action, 1000 * Math.min(seconds, LONGEST_WAIT));
 
-const named = (name = "", message = "", details = {}) =>
-  Object.assign(Error(message), { name }, details);
-const encode = (text = "") => new TextEncoder().encode(text);
+/** @type {(name: string, message: string, details?: object) => Error} */
+const named = (name, message, details) => Object.assign(Error(message), { name }, details);
+/** @param {string} text */
+const encode = (text) => new TextEncoder().encode(text);
 const now = () => performance.now() / 1000;
 const ignore = () => {};

@@ -38,6 +38,8 @@ LOOK_UP_TIMEOUT = 10.0
 MAX_KNOWN = 1024
 
 _GATEWAY_ERRORS = frozenset({502, 503, 504})
+# A topic's route that answers 503 before it starts a stream leaves its key unused too, each time.
+_MAX_GATEWAY_ERRORS = 4
 _KEY_NEWS = (wire.KEY_PENDING, wire.KEY_ANSWERED, wire.KEY_UNUSED)
 
 
@@ -101,6 +103,7 @@ class Inquiry:
         self._read_timeout = read_timeout or LONGEST_WAIT
         self._backoff = Backoff(BRIEF_PATIENCE)
         self._attempts = 0
+        self._gateway_errors = 0
         self._stage = _Stage.POSTING
         self.first = self._post(joins.key if joins else self.key or wire.generate_key(), now, 0.0)
         self._joined = joins is not None
@@ -158,6 +161,7 @@ class Inquiry:
             # earlier try of a joined request may be running, though.
             return self._post("", now, 0.0)
         self._stage = _Stage.LOOKING_UP
+        self._gateway_errors += outcome.status in _GATEWAY_ERRORS
         return self._look_up_again(outcome, now, at_least=0.0)
 
     def _after_look_up(self, outcome: Outcome, now: float) -> Attempt | Answered:
@@ -171,6 +175,8 @@ class Inquiry:
             self._backoff.end_outage()
             return self._look_up(now, FIRST_DELAY)
         if news == (404, wire.KEY_UNUSED):
+            if self._gateway_errors == _MAX_GATEWAY_ERRORS:
+                return self._end(_Stage.SETTLED)
             delay = self._wait("the request did not arrive", now, at_least=0.0)
             if delay is None:
                 return self._end(_Stage.SETTLED)
