@@ -5,12 +5,14 @@ import dataclasses
 import importlib
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import platform
 import re
 import sys
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import BUILD, FAILURES, Options, Row, Spoiled
@@ -97,7 +99,9 @@ def main() -> None:
     options = Options(arguments.scale, arguments.quick)
     spoiled = []
     for name in arguments.names or suites:
-        result = measure(name, options)
+        # In one process, every full collection would walk the SDKs that earlier suites imported.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            result = process.submit(measure, name, options).result()
         if arguments.json and result["rows"]:
             save(arguments.json, name, result)
         if result["spoiled"]:
