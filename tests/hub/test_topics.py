@@ -7,6 +7,7 @@ import pytest
 
 from midstream import InvalidField, StreamExists
 from midstream.hub import Hub
+from midstream.hub.interface import session_of
 from midstream.sse import decode
 from midstream.sse.wire import generate_key
 from tests.hub.support import Endless, Unused, body_of, collect, items
@@ -306,6 +307,39 @@ async def test_a_clients_unknown_key_is_unused_and_then_barred(shared_store_url)
 
         with pytest.raises(StreamExists):
             await topic.start(late, idempotency_key=key)
+        assert late.closed
+
+
+async def test_a_request_that_is_sent_again_is_not_refused_for_its_own_first_try(
+    shared_store_url, monkeypatch
+):
+    async with Hub(shared_store_url) as slow, Hub(shared_store_url) as hub:
+        topic, key, late = hub.topic("chat"), generate_key(), Unused()
+        keys, own_keys = (await session_of(slow)).keys, (await session_of(hub)).keys
+        bind, bound, go_on, looks = keys.bind, own_keys.bound, asyncio.Event(), []
+
+        async def bind_the_key_late(name, *arguments):
+            if name.startswith("topic-key:"):
+                await go_on.wait()
+            return await bind(name, *arguments)
+
+        async def note_look(*names):
+            looks.append(names)
+            return await bound(*names)
+
+        monkeypatch.setattr(keys, "bind", bind_the_key_late)
+        first_try = asyncio.create_task(slow.topic("chat").start(late, idempotency_key=key))
+        await eventually(topic.current)
+        assert await type_of(await topic.reply(idempotency_key=key, age=0)) == (404, "key_unused")
+
+        monkeypatch.setattr(own_keys, "bound", note_look)
+        again = asyncio.create_task(topic.start(items("a"), idempotency_key=generate_key()))
+        await eventually(lambda: again.done() or len(looks) > 3)
+        go_on.set()
+
+        with pytest.raises(StreamExists, match="given up"):
+            await first_try
+        assert await collect(hub.events(await again)) == (["a"], None)
         assert late.closed
 
 

@@ -262,12 +262,20 @@ class Topic:
                     deadline = None
                 else:
                     deadline = deadline or monotonic() + self._limits.lease
-                    if current.record.ending is None or monotonic() > deadline:
+                    if await _is_here_to_stay(current) or monotonic() > deadline:
                         raise StreamExists("another stream of the topic is running")
                     await asyncio.sleep(_POLL)
         finally:
             if is_made and not is_used:
                 await session.discard(stream_id)
+
+
+async def _is_here_to_stay(stream: Stream) -> bool:
+    """Whether it runs and has its key. Until then a look-up may bar that, and it is discarded."""
+    if stream.record.ending is not None:
+        return False
+    own_key = stream.meta["keys"][1:]
+    return not own_key or await stream.session.keys.bound(*own_key) == [stream.id]
 
 
 async def _fail_unqueued(session: Session, stream_id: str) -> None:
