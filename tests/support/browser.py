@@ -5,9 +5,11 @@ would take over the thread's event loop.
 """
 
 import json
+import os
 import shutil
+import signal
 import subprocess
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import pytest
 from playwright.async_api import async_playwright
@@ -42,6 +44,7 @@ def _chromium():
     return shutil.which("chromium-headless-shell") or program("chromium")
 
 
+@contextmanager
 def showing(browser, url, profile):
     """Runs "chromium" or "firefox" headless on one page, which has to report by itself."""
     if browser == "firefox":
@@ -52,7 +55,13 @@ def showing(browser, url, profile):
         options = ["--no-sandbox", "--remote-debugging-port=0", f"--user-data-dir={profile}"]
         command = [_chromium(), *_FLAGS, _NO_NAMES, *options]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return running([*command, "--headless", url], **quiet)
+    with running([*command, "--headless", url], start_new_session=True, **quiet) as process:
+        try:
+            yield
+        finally:
+            # Debian's program is a script, whose end would leave the browser running.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @asynccontextmanager
