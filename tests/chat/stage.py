@@ -176,7 +176,10 @@ class Scene:
         return f"{self.proxy.url}/chats/{self.chat}"
 
     async def next_chat(self, tab):
-        """Starts afresh in the same tab, which costs much less than a new one."""
+        """Starts afresh in the same tab, which costs much less than a new one.
+
+        The tab must show messages, since their going tells that the page has switched.
+        """
         self.chat = os.urandom(8).hex()
         self.model.reset()
         await tab.page.goto(f"{tab.path}#{self.chat}")

@@ -78,8 +78,8 @@ async def test_a_reload_just_as_it_ends_shows_the_answer_once(scene, history_at)
     """A page loads its history and then asks for the stream, each at any moment of the ending."""
     tab = await scene.tab()
     for stream_at in MOMENTS[max(1, MOMENTS.index(history_at)) :]:
-        await scene.next_chat(tab)
         await reload_across(scene, tab, history_at, stream_at)
+        await scene.next_chat(tab)
 
 
 async def reload_across(scene, tab, history_at, stream_at):
