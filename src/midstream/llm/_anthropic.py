@@ -28,6 +28,10 @@ from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import error_message, has_error
 
 _BLOCK_DELTA: Final = "content_block_delta"
+_EMPTY_BLOCKS: Final = {
+    "text": {"type": "text", "text": ""},
+    "thinking": {"type": "thinking", "thinking": "", "signature": ""},
+}
 _KINDS: Final = (
     *("content_block_start", _BLOCK_DELTA, "content_block_stop"),
     *("message_start", "message_delta", "message_stop"),
@@ -78,9 +82,9 @@ class Anthropic(Dialect):
         if delta is None or event.type != _BLOCK_DELTA:
             self.read_any(payload, events)
         elif delta.type == "text_delta":
-            self._add_plain(self._text_at(event.index), delta.text, events)
+            self._add_plain(self._sink_at(event.index, "text"), delta.text, events)
         elif delta.type == "thinking_delta":
-            self._add_plain(self._thinking_at(event.index), delta.thinking, events)
+            self._add_plain(self._sink_at(event.index, "thinking"), delta.thinking, events)
         elif delta.partial_json is not None:
             self.hold(payload)
             self._add_input(event.index, delta.partial_json, events)
@@ -142,13 +146,13 @@ class Anthropic(Dialect):
         self._close(index, False, events)
         if kind == "text":
             self._blocks[index] = choice.add_piece(block | {"text": ""})
-            self._text_at(index).add(self.text_of(block.get("text")), events)
+            self._sink_at(index, "text").add(self.text_of(block.get("text")), events)
             return bool(block.get("citations"))
         self._blocks[index] = piece = choice.add_piece(block)
         choice.carry(piece)
         if kind == "thinking":
             piece.set("thinking", "")
-            self._thinking_at(index).add(self.text_of(block.get("thinking")), events)
+            self._sink_at(index, "thinking").add(self.text_of(block.get("thinking")), events)
         elif kind == "fallback":
             self.model = as_label(as_object(block.get("to")).get("model")) or self.model
         return kind != "thinking"
@@ -186,9 +190,9 @@ class Anthropic(Dialect):
         """Return whether the delta holds anything that no event gives."""
         kind = delta.get("type")
         if kind == "text_delta" or (kind is None and "text" in delta):
-            self._text_at(index).add(self.text_of(delta.get("text")), events)
+            self._sink_at(index, "text").add(self.text_of(delta.get("text")), events)
         elif kind == "thinking_delta":
-            self._thinking_at(index).add(self.text_of(delta.get("thinking")), events)
+            self._sink_at(index, "thinking").add(self.text_of(delta.get("thinking")), events)
         elif delta.get("partial_json") is not None:
             self._add_input(index, self.fragment_of(delta["partial_json"]), events)
         else:
@@ -197,26 +201,20 @@ class Anthropic(Dialect):
             return bool(delta) and kind != "signature_delta"
         return False
 
-    def _text_at(self, index: int | None) -> Sink:
+    def _sink_at(self, index: int | None, kind: str) -> Sink:
+        """Where a delta of `kind`, which is "text" or "thinking", goes."""
+        whole = self.first.text if kind == "text" else self.first.reasoning
         if not self.keep:
-            return self.first.text
+            return whole
         block = self._blocks.get(index)
-        if block is None or block.kind != "text":
-            block = self._unannounced({"type": "text", "text": ""})
-        return _BlockText(self.first.text, block.buffer("text"))
+        if block is None or block.kind != kind:
+            block = self._unannounced(kind)
+        return _BlockText(whole, block.buffer(kind))
 
-    def _thinking_at(self, index: int | None) -> Sink:
-        if not self.keep:
-            return self.first.reasoning
-        block = self._blocks.get(index)
-        if block is None or block.kind != "thinking":
-            block = self._unannounced({"type": "thinking", "thinking": "", "signature": ""})
-        return _BlockText(self.first.reasoning, block.buffer("thinking"))
-
-    def _unannounced(self, empty: Json) -> Piece:
+    def _unannounced(self, kind: str) -> Piece:
         """The block for a delta whose index names none of its kind."""
         last = next(reversed(self.first.pieces), None)
-        return last if last and last.kind == empty["type"] else self.first.add_piece(empty)
+        return last if last and last.kind == kind else self.first.add_piece(_EMPTY_BLOCKS[kind])
 
     def _add_input(self, index: int | None, fragment: str, events: Events) -> None:
         calls, block = self.first.calls, self._blocks.get(index)
