@@ -9,7 +9,6 @@ from copy import deepcopy
 from itertools import chain
 from typing import Any, Generic, Literal, TypeAlias, cast
 
-from midstream.errors import MidstreamError
 from midstream.sse._parsers import EventParser, FrameParser, TextParser
 from midstream.sse._records import Event
 from midstream.sse.fields import parse_frame
@@ -121,13 +120,7 @@ async def adecode(
     """`decode` for an async iterable."""
     parser = EventParser(_repairs(errors), max_event_bytes)
     async for chunk in chunks:
-        try:
-            events = parser.push(chunk)
-        except MidstreamError as error:
-            for event in error.events:
-                yield event
-            raise
-        for event in events:
+        for event in parser.push_lazily(chunk):
             yield event
     for event in parser.finish():
         yield event
