@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.environment import program
-from tests.support.servers import free_port, running
+from tests.support.servers import free_port, running, start_on_a_free_port
 from tests.support.waiting import wait_until
 
 # Neither program runs as root. Their files cannot be under pytest's folder, which is root's alone.
@@ -85,12 +85,7 @@ class PostgresServer:
         else:
             options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
             _run(_program("pg_basebackup"), "-d", self._primary.url, "-D", self.data, *options)
-        # Another process may take the port between its choice and its use.
-        for _ in range(3):
-            with suppress(ChildProcessError):
-                return self.start()
-            self.port = free_port()
-        return self.start()
+        return start_on_a_free_port(self)
 
     def __exit__(self, *exc_info):
         self.crash()

@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 
 from tests.support.environment import program
-from tests.support.servers import free_port
+from tests.support.servers import free_port, start_on_a_free_port
 from tests.support.waiting import wait_until
 
 
@@ -39,12 +39,7 @@ class RedisServer:
         return f"redis://127.0.0.1:{self.port}"
 
     def __enter__(self):
-        # Another process may take the port between its choice and its use.
-        for _ in range(3):
-            with suppress(ChildProcessError):
-                return self.start()
-            self.port = free_port()
-        return self.start()
+        return start_on_a_free_port(self)
 
     def __exit__(self, *exc_info):
         self.kill()

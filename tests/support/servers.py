@@ -25,6 +25,15 @@ def free_port():
             return port
 
 
+def start_on_a_free_port(server):
+    """Another process may take `server.port` between its choice and its use."""
+    for _ in range(3):
+        with suppress(ChildProcessError):
+            return server.start()
+        server.port = free_port()
+    return server.start()
+
+
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
