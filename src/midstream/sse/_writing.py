@@ -6,7 +6,7 @@ annotation itself, and would raise a `TypeError` in place of the documented erro
 
 import reprlib
 from collections.abc import Mapping
-from typing import Final
+from typing import Final, TypeGuard
 
 import msgspec
 
@@ -25,17 +25,11 @@ _KEPT_NAME_BYTES: Final = 128
 def write_event(
     data: object, event: object, id: object, retry: object, end: bytes = b"\n\n"
 ) -> bytes:
-    lines = _data_bytes(data)
-    if CR in lines:
-        lines = normalise_newlines(lines)
-    if LF in lines:
-        lines = lines.replace(b"\n", b"\ndata: ")
-
-    head = b"" if event is None else _name_line(event)
+    lines, head = _data_lines(data), _name_line(event)
     if retry is not None:
         if not _is_number(retry):
             raise InvalidField(f"retry must be {_A_NUMBER}")
-        head = b"%bretry: %b\n" % (head, str(retry).encode())
+        head = b"%bretry: %d\n" % (head, retry)
     if id is None:
         return b"%bdata: %b%b" % (head, lines, end)
     id_bytes = field_bytes("id", str(id) if type(id) is int else id)
@@ -43,15 +37,13 @@ def write_event(
 
 
 def write_numbered(task_id: object, event: object, seq: object, data: object) -> bytes:
-    return write_event(data, event, write_id(task_id, seq), None)
+    name, number = _task_name(task_id), _seq_number(seq)
+    lines, head = _data_lines(data), _name_line(event)
+    return b"id: %b:%d\n%bdata: %b\n\n" % (field_bytes("id", name), number, head, lines)
 
 
 def write_id(task_id: object, seq: object) -> str:
-    if not isinstance(task_id, str) or not task_id:
-        raise InvalidEventId(f"task_id must be a non-empty string, not {reprlib.repr(task_id)}")
-    if type(seq) is not int or not _is_number(seq):  # known as an `int`, it is formatted faster
-        raise InvalidEventId(f"seq must be {_A_NUMBER}")
-    return f"{_plain(task_id)}:{seq}"
+    return f"{_task_name(task_id)}:{_seq_number(seq)}"
 
 
 def field_bytes(name: str, value: object) -> bytes:
@@ -78,13 +70,35 @@ def json_text(value: object) -> str:
     return json.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
 
 
+def _task_name(task_id: object) -> str:
+    if not isinstance(task_id, str) or not task_id:
+        raise InvalidEventId(f"task_id must be a non-empty string, not {reprlib.repr(task_id)}")
+    return _plain(task_id)
+
+
+def _seq_number(seq: object) -> int:
+    if not _is_number(seq):
+        raise InvalidEventId(f"seq must be {_A_NUMBER}")
+    return seq
+
+
 def _name_line(event: object) -> bytes:
+    if event is None:
+        return b""
     if type(event) is str and (known := _name_lines.get(event)) is not None:
         return known
     line = b"event: %b\n" % field_bytes("event", event)
     if type(event) is str and len(line) < _KEPT_NAME_BYTES and len(_name_lines) < _KEPT_NAMES:
         _name_lines[event] = line
     return line
+
+
+def _data_lines(data: object) -> bytes:
+    """What follows the first `data: `."""
+    lines = _data_bytes(data)
+    if CR in lines:
+        lines = normalise_newlines(lines)
+    return lines.replace(b"\n", b"\ndata: ") if LF in lines else lines
 
 
 def _data_bytes(data: object) -> bytes:
@@ -103,8 +117,9 @@ def _data_bytes(data: object) -> bytes:
     return json_text(data).encode()
 
 
-def _is_number(value: object) -> bool:
-    return type(value) is int and 0 <= value < NUMBER_LIMIT
+def _is_number(value: object) -> TypeGuard[int]:
+    # Compiled code compares small integers many times faster than large ones.
+    return type(value) is int and value >= 0 and (value < 1_000_000_000 or value < NUMBER_LIMIT)
 
 
 def _plain(text: str) -> str:
