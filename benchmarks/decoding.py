@@ -161,13 +161,16 @@ def other_streams(options: Options) -> Iterator[Row | Spoiled]:
 def real_streams(options: Options) -> Iterator[Row | Spoiled]:
     for folder in ("chat", "responses", "anthropic", "gemini", "a2a"):
         # Each is cut by itself, so that no chunk mixes two servers' line endings.
-        cases = defaultdict(list)
+        cases, events = defaultdict(list), 0
         for stream in recordings(folder):
             stream_frames = re.split(rb"(?<=\n\n)|(?<=\r\n\r\n)", stream)[:-1]
+            events += len(stream_frames)
             for cutting, chunks in cuttings(stream_frames).items():
                 cases[f"{folder} recordings, {cutting}"] += chunks
+        # A few dozen events are over so soon that the clock and the start would be what is timed.
+        repeats = max(1, options.size(5000) // max(1, events))
         for case, chunks in cases.items():
-            yield race(options, "decode", case, chunks, GOAL)
+            yield race(options, "decode", case, chunks * repeats, GOAL)
 
 
 def growth(options: Options) -> Iterator[Row | Spoiled]:
