@@ -25,8 +25,8 @@ class Running:
         if not appender.accepting or appender in self._detached:
             return
         if len(self._detached) >= self._max_readerless:
-            readerless = sum(not other.head.cursors for other in self._detached)
-            if readerless >= self._max_readerless and not appender.head.cursors:
+            readerless = sum(not other.head.places for other in self._detached)
+            if readerless >= self._max_readerless and not appender.head.places:
                 appender.end(ABANDONED)
                 return
         _enrol(self._detached, appender)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from time import monotonic, time
+from time import monotonic
 from typing import Any, Final
 
 from midstream.errors import EventTooLarge, MidstreamError, StreamEnded
@@ -24,11 +24,14 @@ _LONGEST_HOLD: Final = 0.05
 _LONGEST_MODEL_NAME: Final = 200
 # Compiled code looks an imported name up at each use, but not a constant.
 _now: Final = monotonic
+_event_type: Final = Event
+_new_segment: Final = Segment
+_new_write: Final = Write
 
 
 def frame_of(data: object, event: object = None) -> bytes:
     """A payload or an `Event` as the lines that `Appender.add` takes."""
-    if type(data) is Event:
+    if type(data) is _event_type:
         event, data = event or data.event, data.data
     return write_event(data, event, None, None, b"")
 
@@ -65,6 +68,8 @@ class Appender:
         self.on_stop: Callable[[], object] | None = None
         self.began_at = self.renewed_at = _now()
         self.token = record.token
+        # What the write that `take` gave holds.
+        self.taken_events = self.taken_bytes = 0
         self._limits = limits
         self._observer = observer
         self._enqueue = enqueue
@@ -77,6 +82,7 @@ class Appender:
         self._size = 0
         self._held_since = 0.0
         self._meta_changed = False
+        self._knows_model = "model" in self.meta
         self._ending: Ending | None = None
         self._unsettled: Write | None = None
         head.on_close.append(self._stop)
@@ -86,11 +92,15 @@ class Appender:
         """Why no more frames are accepted."""
         return self.head.outcome or self._ending
 
+    @property
+    def is_flushed(self) -> bool:
+        return self._ending is None and self.head.next >= self.next_seq
+
     def add(self, frame: bytes) -> bool:
         """Queue an event's lines, without an id or a last newline. If true, `flush` before more."""
         if not self.accepting:
             raise self.refusal()
-        frame = b"%b%b%b\n\n" % (frame, self._id_start, str(self._base + self.next_seq).encode())
+        frame = b"%b%b%d\n\n" % (frame, self._id_start, self._base + self.next_seq)
         held = self._size
         size = held + len(frame)
         full = size > self._segment_bytes
@@ -162,19 +172,18 @@ class Appender:
             reason = "It is no longer in the store."
         return StreamEnded(f"stream {label(self.stream_id)} has ended. {reason}")
 
-    def take(self) -> Write:
-        """The next write. An empty one renews the lease."""
+    def take(self, epoch: float) -> Write:
+        """The next write. An empty one renews the lease. `epoch` is when the clock showed 0."""
         if self._unsettled is None:
-            seq = self.next_seq - len(self._frames)
-            segment = None
+            self.taken_events, self.taken_bytes = len(self._frames), self._size
+            seq, segment = self.next_seq - self.taken_events, None
             if self._frames:
-                at = time() - (_now() - self._held_since)
-                segment = Segment(seq, self.next_seq, b"".join(self._frames), at)
-                self._frames.clear()
-                self._size = 0
+                data = b"".join(self._frames)
+                segment = _new_segment(seq, self.next_seq, data, epoch + self._held_since)
+                self._frames, self._size = [], 0
                 if not seq:
                     self._observer.first_event(self._held_since - self.began_at)
-            self._unsettled = Write(
+            self._unsettled = _new_write(
                 self.stream_id, self.token, seq, segment, self._ending, False, self._new_meta()
             )
         return self._unsettled
@@ -185,8 +194,8 @@ class Appender:
         self.renewed_at = started_at
         if write.meta is not None:
             self.head.meta = write.meta
-        if write.segment is not None:
-            self.head.publish(write.segment)
+        if (segment := write.segment) is not None:
+            self.head.publish(segment)
         if write.ending is not None:
             self.wrote_ending = True
             self.head.close(write.ending, write.segment.end if write.segment else write.seq)
@@ -211,6 +220,7 @@ class Appender:
         # Readers may have seen every seq that was committed, so the ending goes after them all.
         seq = max(record.next, write.seq)
         self._unsettled = Write(write.stream_id, write.token, seq, None, ending, forced=True)
+        self.taken_events = self.taken_bytes = 0
         self._ending = ending
         self._enqueue(self)
         self._stop()
@@ -224,12 +234,13 @@ class Appender:
 
     def _new_meta(self) -> str | None:
         judge, meta = self.judge, self.meta
-        if judge is not None and "model" not in meta and (kind := judge.format.kind):
+        if judge is not None and not self._knows_model and (kind := judge.format.kind):
             if kind != meta.get("kind"):
                 self.describe(kind=kind)
             if judge.model:
                 model = judge.model[:_LONGEST_MODEL_NAME]
                 self.describe(model=model.encode(errors="replace").decode())
+                self._knows_model = True
         if not self._meta_changed:
             return None
         self._meta_changed = False
@@ -237,6 +248,7 @@ class Appender:
 
     def _stop(self) -> None:
         self.accepting = False
+        self.add_waiting = None  # or only the garbage collector could free its recorder
         on_stop, self.on_stop = self.on_stop, None
         if on_stop is not None:
             on_stop()

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from midstream.errors import EventsExpired, InvalidEventId, MidstreamError, StoreUnavailable
 from midstream.formats import Format
 from midstream.hub._endings import TAIL_LOST
-from midstream.hub._head import Head, decode_meta, format_in, numbering, unknown
+from midstream.hub._head import Head, Place, decode_meta, format_in, numbering, unknown
 from midstream.hub._tracker import Tracker
 from midstream.sse.wire import END_MARK, label
 from midstream.stores.contract import Ending, Page, Segment, State
@@ -38,23 +38,21 @@ def expired(stream_id: str, start: int, stop: int) -> EventsExpired:
 
 
 class Cursor:
-    """Reads on from `seq`: from the head while it keeps up, else from the store.
+    """Reads on from `seq`: from the head while it keeps up, else from the store."""
 
-    While it waits, a commit offers its frames to `write` first, if that is set.
-    """
-
-    __slots__ = ("_head", "_large", "_loop", "_on_close", "_replay", "_tracker", "seq", "write")
+    __slots__ = ("_head", "_large", "_on_close", "_replay", "_tracker", "place")
 
     def __init__(self, head: Head, seq: int, tracker: Tracker, on_close: Callable[[], None]):
-        self.seq = seq
-        self.write: Callable[[bytes], bool] | None = None
+        self.place = Place(head, int(seq))
         self._head = head
         self._tracker = tracker
         self._on_close: Callable[[], None] | None = on_close
-        self._loop = asyncio.get_running_loop()
         self._replay: _Replay | None = None
         self._large: _LargeEvent | None = None
-        head.cursors += 1
+
+    @property
+    def seq(self) -> int:
+        return self.place.seq
 
     @property
     def format(self) -> Format:
@@ -62,34 +60,29 @@ class Cursor:
 
     @property
     def written_at(self) -> float:
-        """When a commit may last have used `write`."""
-        return 0.0 if self.write is None else self._head.published_at
+        """When a commit may last have used the place's `write`."""
+        return 0.0 if self.place.write is None else self._head.written_at
 
     def read(self) -> Awaitable[bytes | None]:
         """The next whole frames, `b""` for none yet, or `None` once the stream has completed.
 
         Raises `Failure` at the end of any other. After a read that was cancelled, the cursor is
-        only good for closing.
+        only good for closing, and a closed one must not be read.
         """
-        head = self._head
         self._large = None
-        if self.seq < head.next or head.outcome is not None:
+        if (waiter := self.place.wait()) is None:
             return self._catch_up()
         self._replay = None
-        waiter = head.waiters[self] = self._loop.create_future()
         return waiter
 
     def interrupt(self) -> None:
         """Make a `read` that is waiting for the writer return."""
-        waiter = self._head.waiters.pop(self, None)
-        if waiter is not None and not waiter.done():
-            waiter.set_result(b"")
+        self.place.wake()
 
     def close(self) -> None:
         on_close, self._on_close = self._on_close, None
         if on_close is not None:
-            self.interrupt()
-            self._head.cursors -= 1
+            self.place.leave()
             on_close()
 
     async def _catch_up(self) -> bytes | None:
@@ -121,7 +114,7 @@ class Cursor:
         data = first.data
         if first.seq < self.seq:
             data = data.split(b"\n\n", self.seq - first.seq)[-1]
-        self.seq = first.end
+        self.place.seq = first.end
         if len(segments) == 1 or len(data) > LARGE_BYTES:
             return data
         parts = [data]
@@ -129,7 +122,7 @@ class Cursor:
             if segment.seq != self.seq or len(segment.data) > LARGE_BYTES:
                 break  # the next read reports the gap, or takes the large one as it is
             parts.append(segment.data)
-            self.seq = segment.end
+            self.place.seq = segment.end
         return b"".join(parts)
 
     async def _fetch(self) -> Sequence[Segment]:

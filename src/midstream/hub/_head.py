@@ -22,7 +22,7 @@ A stream's meta is a JSON object. The hub knows the members below, and the layer
 import asyncio
 from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import msgspec
 
@@ -34,7 +34,7 @@ from midstream.stores.limits import CHUNK_BYTES
 
 Meta: TypeAlias = Mapping[str, Any]
 
-_RECENT_BYTES = 2 * CHUNK_BYTES
+_RECENT_BYTES: Final[int] = 2 * CHUNK_BYTES
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -65,9 +65,40 @@ def unknown(stream_id: str) -> UnknownStream:
     return UnknownStream(f"stream {label(stream_id)} is unknown, expired or deleted")
 
 
-class Waiting(Protocol):
-    seq: int
-    write: Callable[[bytes], bool] | None
+class Place:
+    """One reader's place at a head, until it `leave`s.
+
+    While the reader waits, a commit offers its frames to `write` first, if that is set.
+    """
+
+    __slots__ = ("_head", "_loop", "seq", "waiter", "write")
+
+    def __init__(self, head: "Head", seq: int) -> None:
+        self.seq = seq
+        self.write: Callable[[bytes], bool] | None = None
+        self.waiter: asyncio.Future[bytes] | None = None
+        self._head = head
+        self._loop = asyncio.get_running_loop()
+        head.places[self] = None
+
+    def wait(self) -> asyncio.Future[bytes] | None:
+        """A future for the next frames, which move the place on, or for `b""` to look again.
+
+        There is none if the head has more already, or has its outcome.
+        """
+        if self.seq < self._head.next or self._head.outcome is not None:
+            return None
+        self.waiter = self._loop.create_future()
+        return self.waiter
+
+    def wake(self) -> None:
+        waiter, self.waiter = self.waiter, None
+        if waiter is not None:
+            _wake(waiter, b"")
+
+    def leave(self) -> None:
+        self.wake()
+        del self._head.places[self]
 
 
 class Head:
@@ -77,16 +108,15 @@ class Head:
         "_recent",
         "_recent_bytes",
         "created_at",
-        "cursors",
         "end_seq",
         "meta",
         "next",
         "on_close",
         "on_progress",
         "outcome",
-        "published_at",
+        "places",
         "stream_id",
-        "waiters",
+        "written_at",
     )
 
     def __init__(self, stream_id: str, record: Record) -> None:
@@ -98,10 +128,8 @@ class Head:
         self.outcome: Ending | MidstreamError | None = record.ending
         # Where the store has the ending, if it has: only then may an error event take that seq.
         self.end_seq = record.next if record.ending else None
-        self.published_at = 0.0
-        self.cursors = 0
-        # A reader's future gets its next frames, which move it on, or `b""` to look again.
-        self.waiters: dict[Waiting, asyncio.Future[bytes]] = {}
+        self.places: dict[Place, None] = {}
+        self.written_at = 0.0  # when a commit last used a place's `write`
         self.on_progress: list[asyncio.Future[None]] = []  # the writer's, woken after the readers
         self.on_close: list[Callable[[], object]] = []
         self._recent: list[Segment] = []
@@ -112,24 +140,25 @@ class Head:
         seq, end, data = segment.seq, segment.end, segment.data
         if end <= self.next:
             return
-        self.published_at = monotonic()
-        unserved, waiters, woken = self.cursors, self.waiters, []
-        for reader, waiter in waiters.items():
-            if reader.seq != seq or waiter.done():
-                _wake(waiter, b"")
-                woken.append(reader)
+        is_needed = has_written = False
+        for place in self.places:
+            waiter = place.waiter
+            if waiter is None or place.seq != seq or waiter.done():
+                place.wake()
+                is_needed = True
                 continue
-            reader.seq = end
-            unserved -= 1
-            if (write := reader.write) is None or not write(data):
+            place.seq = end
+            if (write := place.write) is not None and write(data):
+                has_written = True
+            else:
+                place.waiter = None
                 waiter.set_result(data)
-                woken.append(reader)
-        for reader in woken:
-            del waiters[reader]
-        recent = self._recent
-        if recent and (not unserved or seq != self.next):
+        if has_written:
+            self.written_at = monotonic()
+        if self._recent_bytes and (not is_needed or seq != self.next):
             self._forget_recent()
-        if unserved:
+        if is_needed:
+            recent = self._recent
             while self._recent_bytes > _RECENT_BYTES:
                 self._recent_bytes -= len(recent.pop(0).data)
             recent.append(segment)
@@ -181,9 +210,8 @@ class Head:
         self._recent_bytes = 0
 
     def _wake_all(self) -> None:
-        for waiter in self.waiters.values():
-            _wake(waiter, b"")
-        self.waiters.clear()
+        for place in self.places:
+            place.wake()
         self._wake_writer()
 
     def _wake_writer(self) -> None:

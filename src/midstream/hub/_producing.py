@@ -169,12 +169,16 @@ class Production:
         assert task is not None
         consuming = True
 
+        def cancel() -> None:
+            if consuming:
+                task.cancel()
+
         def stop() -> None:
             if asyncio.current_task() is task:
                 # The source ended its own stream. If it yields next, this would hit its clean-up.
-                task.get_loop().call_soon(stop)
-            elif consuming:
-                task.cancel()
+                task.get_loop().call_soon(cancel)
+            else:
+                cancel()
 
         appender.on_stop = stop
         items = self.source

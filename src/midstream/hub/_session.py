@@ -94,7 +94,7 @@ class Session:
     async def find(self, stream_id: str | None) -> Stream | None:
         if stream_id is None or not is_valid(stream_id):
             return None
-        if (appender := self._appenders.get(stream_id)) is not None:
+        if (appender := self._appenders.get(stream_id)) is not None and not appender.is_flushed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FLUSH_WAIT):
                     await appender.flush()

@@ -151,7 +151,7 @@ class Stream:
 
         def open_cursor(outlet: Outlet) -> Cursor:
             cursor = self.cursor(seq)
-            cursor.write = None if audience.data_only else outlet.write
+            cursor.place.write = None if audience.data_only else outlet.write
             return cursor
 
         opening = f"id: {self.id}:{START_MARK}\n\n" if audience.event_source and not seq else ""

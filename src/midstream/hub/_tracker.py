@@ -86,7 +86,7 @@ class Tracker:
 
     def release(self, head: Head) -> None:
         """A reader has left `head`."""
-        if not head.cursors and head in self._remote:
+        if not head.places and head in self._remote:
             head.close(unknown(head.stream_id))
 
     def notice(self, stream_id: str) -> None:
