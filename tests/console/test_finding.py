@@ -70,6 +70,9 @@ async def test_a_failed_task_is_found_behind_thousands_of_good_streams(page, ser
     await page.get_by_label("State").select_option("failed")
     await expect(titles(page)).to_have_text(["newest", "cut", "task"])
     await expect(page.get_by_text("Looking through older streams")).to_be_hidden()
+    await served_hub.delete("task")
+    await served_hub.delete("newest")
+    await expect(titles(page)).to_have_text(["cut"])
     await page.get_by_label("State").select_option("completed")
     await expect(rows(page).first).to_contain_text("completed")
 

@@ -31,6 +31,7 @@ class ListPage {
   next = null;
   isSearching = false;
   #flawed = new Map();
+  #afterNewest = null;
   #unscanned;
 
   constructor(filter, trail = []) {
@@ -51,6 +52,9 @@ class ListPage {
   async #addFlawed(failed) {
     const scan = async (before) => {
       const { streams, next } = await this.#ask("flawed", before);
+      for (const [id, status] of this.#flawed) {
+        if (isWithin(status, before, next)) this.#flawed.delete(id);
+      }
       for (const status of streams) this.#flawed.set(status.stream_id, status);
       const all = [...failed.streams, ...this.#flawed.values()].sort(newestFirst);
       this.streams = all.slice(0, PAGE_ROWS);
@@ -58,7 +62,8 @@ class ListPage {
       this.next = all.length > PAGE_ROWS ? [last.created_at, last.stream_id] : failed.next;
       return next;
     };
-    const afterNewest = await scan(this.trail.at(-1));
+    if (this.#afterNewest) await this.#dropGone();
+    const afterNewest = (this.#afterNewest = await scan(this.trail.at(-1)));
     if (this.#unscanned === undefined) this.#unscanned = afterNewest;
     else {
       const deadline = performance.now() + SCAN_MS;
@@ -67,6 +72,18 @@ class ListPage {
       }
     }
     this.isSearching = this.#hasUnscanned();
+  }
+
+  /** Those that no load scans again are asked about in turn, until one is still there. */
+  async #dropGone() {
+    for (const [id, status] of this.#flawed) {
+      if (!isWithin(status, this.#afterNewest, null)) continue;
+      const found = await call("status", { id }).catch((error) => {
+        if (error.status !== 404) throw error;
+      });
+      this.#flawed.delete(id);
+      if (found?.stream.created_at === status.created_at) return this.#flawed.set(id, status);
+    }
   }
 
   #hasUnscanned() {
@@ -218,6 +235,13 @@ export class StreamList {
 
 function newestFirst(one, other) {
   return other.created_at - one.created_at || (other.stream_id > one.stream_id ? 1 : -1);
+}
+
+/** Whether a stream comes after the place `before` in the list, and not after the place `last`. */
+function isWithin(status, before, last) {
+  const follows = ([time, id]) =>
+    status.created_at < time || (status.created_at === time && status.stream_id < id);
+  return (!before || follows(before)) && !(last && follows(last));
 }
 
 function fill(row, status) {
