@@ -2,12 +2,13 @@
 
 import asyncio
 import re
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from playwright.async_api import expect
 
 from midstream import llm
+from midstream.errors import StreamEnded
 from midstream.server._replay import SAMPLE
 from tests.console.pages import (
     answer,
@@ -239,3 +240,27 @@ async def test_many_large_parts_make_a_small_page_too(page, server, served_hub):
     assert (len(texts), texts[0]) == (200, "Short")
     assert all(texts)
     assert sum(map(len, texts)) <= 250_000
+
+
+async def test_a_stream_that_takes_over_an_id_is_not_joined_to_the_last(page, server, served_hub):
+    with suppress(StreamEnded):
+        async with served_hub.writer("job") as writer:
+            await writer.send(chat("Pay "))
+            await open_stream(page, server, "job")
+            await expect(answer(page)).to_have_text("Pay ")
+            # Only the resume can then tell that this is another stream.
+            await page.route("**/api/status?*", lambda route: route.abort())
+            await button(page, "Cut the connection").click()
+            await served_hub.delete("job")
+    async with page.expect_response("**/api/updates?*"):
+        await write(served_hub, [chat("Do not "), chat("pay."), STOP], "job")
+    await page.unroute("**/api/status?*")
+    await expect(answer(page)).to_have_text("Do not pay.")
+
+    # An ended stream has no connection, so here only its status can.
+    async with page.expect_event("requestfailed", lambda request: "/status" in request.url):
+        await page.route("**/api/status?*", lambda route: route.abort())
+    await served_hub.delete("job")
+    await write(served_hub, [chat("Wait."), STOP], "job")
+    await page.unroute("**/api/status?*")
+    await expect(answer(page)).to_have_text("Wait.")

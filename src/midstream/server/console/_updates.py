@@ -124,6 +124,7 @@ class Updates:
     def _update(self, id: str | None, **fields: object) -> bytes:
         fold = self._fold
         update = {
+            "created_at": self._stream.record.created_at,
             "parts": fold.take_parts(),
             "facts": fold.facts(),
             "recognised": fold.recognised,

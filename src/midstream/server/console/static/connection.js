@@ -13,8 +13,9 @@ const PAUSE_MS = 1000;
 const SEATS = 3;
 
 /**
- * `state` is connecting, live, polling, cut, lost, ended or gone. `resumedAfter` is the
- * Last-Event-ID that the server last accepted for a live connection.
+ * `state` is connecting, live, polling, cut, lost, ended, gone, or replaced once the id names
+ * another stream. `resumedAfter` is the Last-Event-ID that the server last accepted for a live
+ * connection.
  */
 export class Connection {
   state = "connecting";
@@ -36,6 +37,13 @@ export class Connection {
     this.#wire.abort();
   }
 
+  /** Whether what the server sent is about the stream that is followed, and no later namesake. */
+  recognises({ created_at: createdAt }) {
+    if ((this.progress.createdAt ??= createdAt) === createdAt) return true;
+    this.#enter("replaced");
+    return false;
+  }
+
   async #run(signal) {
     while (!signal.aborted) {
       const began = performance.now();
@@ -48,7 +56,7 @@ export class Connection {
         if (error.statusCode === 404) return this.#enter("gone");
         // The server no longer has the next event, so begin again with what it has.
         if (error.statusCode === 400 || error.statusCode === 410) {
-          this.progress = newProgress(this.progress.id);
+          this.progress = { ...newProgress(this.progress.id), createdAt: this.progress.createdAt };
         }
         if (!until.aborted && !this.progress.ending) this.#enter("lost");
       }
@@ -73,7 +81,10 @@ export class Connection {
     for (let chunk; (chunk = (await reader.read()).value);) {
       // Chunks hold whole frames. After an error, the next request's status says what is wrong.
       for (const { event, data, id } of framesIn(chunk)) {
-        if (data && !event) applyUpdate(this.progress, JSON.parse(data), id);
+        if (!data || event) continue;
+        const update = JSON.parse(data);
+        if (!this.recognises(update)) return;
+        applyUpdate(this.progress, update, id);
       }
       this.#onChange();
     }

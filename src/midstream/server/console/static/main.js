@@ -21,14 +21,17 @@ function navigate() {
   const left = closeStream();
   list.select(id);
   clearFailure();
-  if (id !== null) {
-    const stop = new AbortController();
-    shown = { id, stop, view: new StreamView(detail, id, stop.signal) };
-  }
+  if (id !== null) openStream(id);
   // On a narrow screen the list and the stream take turns, and the focus must follow.
   if (document.activeElement.checkVisibility() && document.activeElement !== document.body) return;
   if (shown) shown.view.focus();
   else list.focus(left);
+}
+
+function openStream(id) {
+  const stop = new AbortController();
+  const reopen = () => openStream(closeStream());
+  shown = { id, stop, view: new StreamView(detail, id, stop.signal, reopen) };
 }
 
 function closeStream() {

@@ -6,10 +6,11 @@ const SLACK = 20_000;
 const ALL_CHARACTERS = 250_000;
 const MOST_PARTS = 200;
 
-/** It has the events from seq `start` up to `next`. */
+/** It has the events from seq `start` up to `next`, of the stream that began at `createdAt`. */
 export function newProgress(id) {
   return {
     id,
+    createdAt: null,
     lastEventId: null,
     start: null,
     next: 0,

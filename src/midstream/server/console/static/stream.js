@@ -36,8 +36,11 @@ export class StreamView {
   #events;
   #refresh;
 
-  /** Shows stream `id` in `container` until `signal` is aborted. */
-  constructor(container, id, signal) {
+  /**
+   * Shows stream `id` in `container` until `signal` is aborted. `onReplaced` must abort it, since
+   * the id has gone to another stream.
+   */
+  constructor(container, id, signal, onReplaced) {
     const slots = this.#slots;
     const schedule = () => this.#schedule();
     this.#signal = signal;
@@ -46,7 +49,7 @@ export class StreamView {
     this.#answer = new AnswerView(slots);
     this.#events = new EventsView(slots, schedule);
     this.#refresh = poll(() => this.#loadStatus(id), signal);
-    this.#connect(id);
+    this.#connect(id, onReplaced);
     useTabs(slots.tabs, recall("tab"), (tab) => {
       remember("tab", tab);
       schedule();
@@ -68,11 +71,13 @@ export class StreamView {
   }
 
   /** A page that is reloaded in the middle of a stream keeps what it has, and asks for the rest. */
-  #connect(id) {
+  #connect(id, onReplaced) {
     const kept = recall("progress");
     remember("progress", null);
     let state;
     const onChange = () => {
+      if (this.#signal.aborted) return;
+      if (this.#connection.state === "replaced") return onReplaced();
       if (state !== (state = this.#connection.state)) this.#refresh();
       this.#schedule();
     };
@@ -91,7 +96,9 @@ export class StreamView {
   async #loadStatus(id) {
     if (this.#isGone) return;
     try {
-      this.#status = (await call("status", { id })).stream;
+      const { stream } = await call("status", { id });
+      if (!this.#connection.recognises(stream)) return;
+      this.#status = stream;
       this.#backlog ??= this.#status.events;
       this.#wasRunning ||= !this.#status.ended_at;
     } catch (error) {
