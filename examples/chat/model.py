@@ -3,18 +3,17 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterable
 from urllib.parse import urlsplit
 
-from openai import AsyncOpenAI
+from openai import DEFAULT_CONNECTION_LIMITS, AsyncOpenAI
+from openai.types.chat import ChatCompletionChunk
 
 UPSTREAM = os.environ.get("UPSTREAM", "").rstrip("/")
 MODEL = os.environ.get("MODEL") or "default"
 
-client = AsyncOpenAI(
-    base_url=UPSTREAM if urlsplit(UPSTREAM).path else f"{UPSTREAM}/v1",
-    api_key=os.environ.get("UPSTREAM_KEY") or "none",
-)
+# What servers give as the finish reason when a token limit or a filter has ended an answer.
+CUT_SHORT = {"length", "max_tokens", "model_length", "content_filter", "refusal", "sensitive"}
 
 SAMPLE = """\
 This is a sample answer, and it is slow so that you have time to try to break it.
@@ -29,7 +28,15 @@ close the tab, and it will be here, whole, when you return.
 To talk to a real model, start this app again with UPSTREAM set to its server's address."""
 
 
-async def generate(turns: list[dict]) -> AsyncGenerator[str]:
+def connect(client_class) -> AsyncOpenAI:
+    return AsyncOpenAI(
+        base_url=UPSTREAM if urlsplit(UPSTREAM).path else f"{UPSTREAM}/v1",
+        api_key=os.environ.get("UPSTREAM_KEY") or "none",
+        http_client=client_class(follow_redirects=True, limits=DEFAULT_CONNECTION_LIMITS),
+    )
+
+
+async def generate(openai: AsyncOpenAI, turns: list[dict]) -> AsyncGenerator[str]:
     """The pieces of the answer to the last turn's question."""
     if not UPSTREAM:
         for word in re.findall(r"\s*\S+", SAMPLE):
@@ -44,13 +51,24 @@ async def generate(turns: list[dict]) -> AsyncGenerator[str]:
             messages.append({"role": "assistant", "content": turn["answer"]})
     messages.append({"role": "user", "content": turns[-1]["question"]})
 
-    finished = False
-    chunks = await client.chat.completions.create(model=MODEL, messages=messages, stream=True)
+    chunks = await openai.chat.completions.create(model=MODEL, messages=messages, stream=True)
     async with chunks:
-        async for chunk in chunks:
+        async for chunk in whole_or_error(chunks):
             for choice in chunk.choices or []:
-                finished = finished or bool(choice.finish_reason)
                 if choice.delta and choice.delta.content:
                     yield choice.delta.content
-    if not finished:  # The SDK takes an answer that breaks off cleanly for a whole one.
-        raise RuntimeError("the model's answer stopped before its end")
+
+
+async def whole_or_error(chunks: AsyncIterable[ChatCompletionChunk]):
+    """The chunks, with a refusal as their text, and then an error if the model did not finish."""
+    reason = None
+    async for chunk in chunks:
+        for choice in chunk.choices or []:
+            if choice.delta and choice.delta.refusal:
+                choice.delta.content, choice.delta.refusal = choice.delta.refusal, None
+                reason = "refusal"
+            if choice.finish_reason in CUT_SHORT:
+                reason = choice.finish_reason
+        yield chunk
+    if reason:
+        raise RuntimeError(f"The model did not finish: {reason}.")

@@ -24,7 +24,7 @@ PASSWORD = "a long password"
 
 
 class PacedModel:
-    """Sends the first three of `WORDS`, and the rest after `finish`.
+    """Sends `beginning`, which has the first three of `WORDS`, and `ending` after `finish`.
 
     The workers also call it at the moments `saving` and `saved`, and wait while that is in `held`.
     """
@@ -37,7 +37,8 @@ class PacedModel:
         self.abandoned = []
         self.held = set()
         self.reached = set()
-        self.breaks_off = False
+        frames = chat_frames(WORDS)
+        self.beginning, self.ending = frames[:4], frames[4:]
         self._finishing = []
 
     def finish(self):
@@ -55,14 +56,13 @@ class PacedModel:
         await response(scope, receive, send)
 
     async def _answer(self, finishing, abandoned):
-        frames = chat_frames(WORDS)
-        yield b"".join(frames[:4])
+        yield b"".join(self.beginning)
         try:
             await eventually(lambda: finishing, timeout=100)
         except asyncio.CancelledError:
             abandoned.append(True)
             raise
-        for frame in [] if self.breaks_off else frames[4:]:
+        for frame in self.ending:
             yield frame
             await asyncio.sleep(0.002)
 

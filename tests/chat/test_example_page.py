@@ -1,8 +1,11 @@
-"""What the example's own page does besides the table: its login, its tabs, its model's faults."""
+"""What the example's own page does besides the table: its login, its tabs, its controls."""
+
+import asyncio
 
 import pytest
 
 from tests.chat.stage import BEGINNING, PASSWORD, QUESTION, WHOLE, Tab
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -81,11 +84,66 @@ async def test_a_refused_question_stays_in_its_box_under_the_running_answer(scen
     )
 
 
-async def test_a_model_that_breaks_off_cleanly_fails_its_answer(scene):
-    tab = await scene.tab_in_mid_answer()
-
-    scene.model.breaks_off = True
+async def test_a_window_keeps_nothing_of_a_user_who_has_left_in_another(scene):
+    device = await scene.device([])
+    await device.request.post("/users", data={"name": "alice", "password": PASSWORD})
     scene.model.finish()
+    idle, other = await scene.tab(device), await scene.tab(device)
+    await idle.ask()
+    await idle.shows(QUESTION, WHOLE)
 
-    await tab.shows(QUESTION, BEGINNING, note="broke off")
-    await scene.saves((QUESTION, BEGINNING, "failed"))
+    async def enter(button, name):
+        await other.page.get_by_label("Name").fill(name)
+        await other.page.get_by_label("Password").fill(PASSWORD)
+        await other.button(button).click()
+        await idle.page.get_by_text(name).wait_for()
+
+    # Her session ends without a sign-out, as when it expires.
+    await idle.box.fill("Her draft")
+    await device.clear_cookies()
+    await other.page.reload()
+    await enter("Create account", "bob")
+    assert (await idle.read(), await idle.box.input_value()) == ([[], ""], "")
+
+    await idle.ask("His own")
+    await idle.shows("His own", WHOLE)
+    await other.button("Sign out").click()
+    await idle.button("Sign in").wait_for()
+    await idle.shows()
+
+    await enter("Sign in", "alice")
+    await idle.shows(QUESTION, WHOLE)
+
+
+@pytest.mark.parametrize("load", ["slow", "failing"])
+async def test_the_controls_wait_for_a_conversation_to_load(scene, load):
+    scene.model.finish()
+    tab, earlier = await scene.tab(), scene.chat
+    await tab.ask("Earlier")
+    await tab.shows("Earlier", WHOLE)
+    await scene.next_chat(tab)
+    await tab.ask()
+    await tab.shows(QUESTION, BEGINNING, note="running")
+    due = asyncio.Event()
+
+    async def hold(route):
+        if load == "failing" and not due.is_set():
+            await route.abort()
+        else:
+            await due.wait()
+            await route.continue_()
+
+    await tab.page.route(f"**/chats/{earlier}", hold)
+    async with tab.page.expect_request(f"**/chats/{earlier}"):
+        await tab.page.go_back()
+
+    assert await tab.read() == [[], ""]  # No Stop for the answer that was left.
+    await tab.box.fill("Later")
+    await tab.box.press("Enter")
+    assert (await tab.read(), await tab.box.input_value()) == ([[], ""], "Later")
+
+    due.set()
+    scene.model.finish()
+    await tab.button("Send").click()
+    await tab.shows("Earlier", WHOLE, "Later", WHOLE)
+    await eventually(lambda: scene.workers.saved(scene.chat) == [(QUESTION, WHOLE, "completed")])

@@ -61,6 +61,36 @@ async def test_ag_uis_abort_stops_the_model_and_saves_the_part(scene):
     await scene.saves((QUESTION, BEGINNING, "cancelled"))
 
 
+@pytest.mark.asyncio(loop_scope="session")
+async def test_ag_uis_question_in_parts_is_saved_as_its_text(scene):
+    page = (await scene.tab()).page
+    image = {"type": "image", "source": {"type": "data", "value": "AAAA", "mimeType": "image/png"}}
+    parts = [{"type": "text", "text": QUESTION[:6]}, image, {"type": "text", "text": QUESTION[6:]}]
+    scene.model.finish()
+
+    await page.evaluate(START_RUN, [scene.url, parts])
+    run = await page.evaluate("run")
+
+    assert [message["content"] for message in run["newMessages"]] == [WHOLE]
+    await scene.saves((QUESTION, WHOLE, "completed"))
+
+
+@pytest.mark.parametrize("messages", [[], [{"id": "1", "role": "assistant", "parts": []}]])
+@pytest.mark.parametrize(
+    ("route", "run"),
+    [
+        ("ai-sdk", {"trigger": "submit-message", "id": "1"}),
+        ("ag-ui", {"threadId": "1", "runId": "1", "tools": [], "context": []}),
+    ],
+)
+def test_a_run_without_a_question_is_refused(workers, cookies, route, run, messages):
+    with Client(cookies={cookie["name"]: cookie["value"] for cookie in cookies}) as client:
+        url = f"{workers.urls[0]}/chats/unasked/{route}"
+        response = client.post(url, json={**run, "messages": messages})
+
+    assert (response.status_code, response.text) == (422, '{"detail":"There is no question."}')
+
+
 def test_the_openai_sdk_in_node_gets_its_answer_through_cuts(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     model, faults = MockModel(), {"faults": [CUT, CLOSE], "early": [BEFORE_HEADERS, None, None]}

@@ -257,9 +257,9 @@ async def test_a_killed_worker_leaves_its_words_and_an_error_and_the_chat_goes_o
     scene.workers.kill_first()
     reloaded_at_once = await scene.tab()
 
-    await tab.shows(QUESTION, BEGINNING, note="broke off")
-    await reloaded_at_once.shows(QUESTION, BEGINNING, note="broke off")
-    await (await scene.tab()).shows(QUESTION, BEGINNING, note="broke off")
+    await tab.shows(QUESTION, BEGINNING, note="incomplete")
+    await reloaded_at_once.shows(QUESTION, BEGINNING, note="incomplete")
+    await (await scene.tab()).shows(QUESTION, BEGINNING, note="incomplete")
     scene.model.finish()
     await tab.ask("And then?")
     await tab.shows(QUESTION, BEGINNING, "And then?", WHOLE)

@@ -3,6 +3,15 @@ import { DefaultChatTransport } from "ai";
 import { resumableFetch } from "midstream-client";
 import { useState } from "react";
 
+/** Gives each `finish` a reason, so that only a stopped answer ends without one. */
+class Transport extends DefaultChatTransport {
+  processResponseStream(body) {
+    const transform = (part, parts) =>
+      parts.enqueue(part.type === "finish" ? { finishReason: "other", ...part } : part);
+    return super.processResponseStream(body).pipeThrough(new TransformStream({ transform }));
+  }
+}
+
 /** `turns` is the JSON of `GET /chats/{id}`. */
 export function Chat({ id, turns }) {
   const url = `/chats/${id}/stream`;
@@ -12,7 +21,7 @@ export function Chat({ id, turns }) {
     id,
     messages: turns.flatMap(toMessages),
     resume: true,
-    transport: new DefaultChatTransport({
+    transport: new Transport({
       api: `/chats/${id}/ai-sdk`,
       // useChat aborts its request when it unmounts, which must not stop the answer.
       fetch: resumableFetch({ location: url, cancelOnClose: false }),
@@ -47,7 +56,7 @@ export function Chat({ id, turns }) {
   );
 }
 
-const NOTES = { cancelled: "Stopped", failed: "This answer broke off." };
+const NOTES = { cancelled: "Stopped", failed: "This answer is incomplete." };
 
 const toMessages = ({ stream_id, question, answer }) =>
   Object.entries({ user: question, assistant: answer })

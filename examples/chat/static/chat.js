@@ -4,7 +4,7 @@
 import { resumableFetch } from "/midstream/client.js";
 
 const RECONNECTING = "Reconnecting…";
-const NOTES = { cancelled: "Stopped", failed: "This answer broke off. Please ask again." };
+const NOTES = { cancelled: "Stopped", failed: "This answer is incomplete." };
 
 const resumable = resumableFetch({
   cancelOnClose: false, // Leaving a conversation must not stop its answer. Only Stop does.
@@ -29,6 +29,7 @@ function newView() {
 
 async function show(notice = "") {
   const signal = newView();
+  $("send").disabled = true; // Until `draw`, since a question would abort the load.
   // A browser has six connections to a host, so hidden tabs give theirs up.
   if (document.hidden) return;
   if (!/^#[\w-]{1,64}$/.test(location.hash)) history.replaceState(null, "", `#${newId()}`);
@@ -83,7 +84,7 @@ async function follow(response, signal) {
   }
   notify("");
   setState(turn, state);
-  $("spoken").textContent = NOTES[state] ?? answer.textContent;
+  $("spoken").textContent = `${answer.textContent} ${NOTES[state] ?? ""}`;
 }
 
 /** The JSON of each event, all of which have one `data:` line. */
@@ -128,6 +129,7 @@ function draw(account, turns) {
   $("room").hidden = false;
   drawMenu(account);
   $("turns").replaceChildren();
+  $("send").disabled = false;
   setBusy(false);
   turns.forEach(addTurn);
 }
@@ -173,12 +175,29 @@ function showDoor() {
   $("door").hidden = false;
 }
 
+// A browser's windows share one session. When it changes they all start afresh, so that no turn,
+// draft or unsent question passes from one user to the next.
+
+const sessionChanges = new BroadcastChannel("session");
+sessionChanges.onmessage = startAfresh;
+
+function startAfresh() {
+  showDoor();
+  document.body.hidden = true;
+  location.reload();
+}
+
+function sessionChanged() {
+  sessionChanges.postMessage(null);
+  startAfresh();
+}
+
 // Controls.
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   const question = $("question").value.trim();
-  if (!question || $("send").hidden) return;
+  if (!question || $("send").hidden || $("send").disabled) return;
   $("question").value = "";
   $("question").focus();
   ask(question);
@@ -201,18 +220,14 @@ $("login").onsubmit = async (event) => {
   try {
     await checked(fetch(event.submitter.value, post(Object.fromEntries(new FormData($("login"))))));
     $("login").reset();
-    $("refusal").textContent = "";
-    show();
+    sessionChanged();
   } catch (error) {
     $("refusal").textContent = error.message;
   }
 };
 
 $("sign-out").onclick = () =>
-  fetch("/session", { method: "DELETE" }).then(
-    () => show(),
-    () => notify("Could not sign out."),
-  );
+  fetch("/session", { method: "DELETE" }).then(sessionChanged, () => notify("Could not sign out."));
 
 $("new-chat").onclick = () => {
   location.hash = newId();
@@ -222,6 +237,7 @@ $("new-chat").onclick = () => {
 window.onhashchange = () => {
   $("menu").togglePopover(false);
   $("turns").replaceChildren();
+  setBusy(false);
   show();
 };
 document.onvisibilitychange = () => show();
