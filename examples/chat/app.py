@@ -15,8 +15,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-import midstream.client
+from midstream import StreamFailed, UnknownStream
 from midstream.asgi.starlette import follow_topic, start_topic
+from midstream.hub import Hub
 
 from . import accounts, database, history, model
 from .accounts import SignedIn
@@ -24,10 +25,7 @@ from .history import Chat
 
 STATIC = Path(__file__).with_name("static")
 
-hub = midstream.hub.Hub(os.environ.get("STORE") or f"sqlite:///{database.FOLDER}/streams.db")
-
-# Without this HTTP client, the SDK takes an answer that is cut or has failed for a whole one.
-openai = model.connect(midstream.client.AsyncClient)
+hub = Hub(os.environ.get("STORE") or f"sqlite:///{database.FOLDER}/streams.db")
 
 app = FastAPI(openapi_url=None)
 app.include_router(accounts.router)
@@ -47,7 +45,7 @@ async def ask(
     question: Annotated[str, Body(embed=True, min_length=1, max_length=20_000)],
 ):
     async def answer():
-        async with aclosing(model.generate(openai, await load_turns(chat))) as pieces:
+        async with aclosing(model.generate(await load_turns(chat))) as pieces:
             async for piece in pieces:
                 yield {"type": "text-delta", "delta": piece}
 
@@ -77,7 +75,7 @@ async def save_answer(stream_id: str, state: str):
         async for event in hub.events(stream_id):
             pieces.append(text_of(event))
         state = "completed"
-    except (midstream.StreamFailed, midstream.UnknownStream):
+    except (StreamFailed, UnknownStream):
         pass  # It was stopped, failed or has expired. What came before is kept.
     return await history.end_turn(stream_id, "".join(pieces), state)
 

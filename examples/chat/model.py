@@ -6,14 +6,23 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterable
 from urllib.parse import urlsplit
 
-from openai import DEFAULT_CONNECTION_LIMITS, AsyncOpenAI
+from openai import AsyncOpenAI
 from openai.types.chat import ChatCompletionChunk
 
 UPSTREAM = os.environ.get("UPSTREAM", "").rstrip("/")
 MODEL = os.environ.get("MODEL") or "default"
 
-# What servers give as the finish reason when a token limit or a filter has ended an answer.
-CUT_SHORT = {"length", "max_tokens", "model_length", "content_filter", "refusal", "sensitive"}
+client = AsyncOpenAI(
+    base_url=UPSTREAM if urlsplit(UPSTREAM).path else f"{UPSTREAM}/v1",
+    api_key=os.environ.get("UPSTREAM_KEY") or "none",
+)
+
+# What servers give as the finish reason when a token limit, a filter or a failure ends an answer.
+CUT_SHORT = {
+    *("length", "max_tokens", "model_length"),
+    *("content_filter", "refusal", "sensitive"),
+    *("error", "abort", "network_error", "insufficient_system_resource"),
+}
 
 SAMPLE = """\
 This is a sample answer, and it is slow so that you have time to try to break it.
@@ -28,15 +37,7 @@ close the tab, and it will be here, whole, when you return.
 To talk to a real model, start this app again with UPSTREAM set to its server's address."""
 
 
-def connect(client_class) -> AsyncOpenAI:
-    return AsyncOpenAI(
-        base_url=UPSTREAM if urlsplit(UPSTREAM).path else f"{UPSTREAM}/v1",
-        api_key=os.environ.get("UPSTREAM_KEY") or "none",
-        http_client=client_class(follow_redirects=True, limits=DEFAULT_CONNECTION_LIMITS),
-    )
-
-
-async def generate(openai: AsyncOpenAI, turns: list[dict]) -> AsyncGenerator[str]:
+async def generate(turns: list[dict]) -> AsyncGenerator[str]:
     """The pieces of the answer to the last turn's question."""
     if not UPSTREAM:
         for word in re.findall(r"\s*\S+", SAMPLE):
@@ -51,7 +52,7 @@ async def generate(openai: AsyncOpenAI, turns: list[dict]) -> AsyncGenerator[str
             messages.append({"role": "assistant", "content": turn["answer"]})
     messages.append({"role": "user", "content": turns[-1]["question"]})
 
-    chunks = await openai.chat.completions.create(model=MODEL, messages=messages, stream=True)
+    chunks = await client.chat.completions.create(model=MODEL, messages=messages, stream=True)
     async with chunks:
         async for chunk in whole_or_error(chunks):
             for choice in chunk.choices or []:
@@ -67,8 +68,10 @@ async def whole_or_error(chunks: AsyncIterable[ChatCompletionChunk]):
             if choice.delta and choice.delta.refusal:
                 choice.delta.content, choice.delta.refusal = choice.delta.refusal, None
                 reason = "refusal"
-            if choice.finish_reason in CUT_SHORT:
-                reason = choice.finish_reason
+            if reason not in CUT_SHORT:
+                reason = choice.finish_reason or reason
         yield chunk
-    if reason:
+    if reason is None:  # The SDK takes an answer that breaks off cleanly for a whole one.
+        raise RuntimeError("The model's answer stopped before its end.")
+    if reason in CUT_SHORT:
         raise RuntimeError(f"The model did not finish: {reason}.")

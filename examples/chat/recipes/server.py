@@ -9,9 +9,9 @@ from pydantic_ai.ui.ag_ui import AGUIAdapter
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 from pydantic_ai.ui.vercel_ai.request_types import RequestData
 
-from ..app import app, openai, start_turn
+from ..app import app, start_turn
 from ..history import Chat
-from ..model import MODEL, whole_or_error
+from ..model import MODEL, client, whole_or_error
 
 
 class CheckedResponse(OpenAIStreamedResponse):
@@ -23,7 +23,7 @@ class CheckedModel(OpenAIChatModel):
     streamed_response_cls = CheckedResponse
 
 
-agent = Agent(CheckedModel(MODEL, provider=OpenAIProvider(openai_client=openai)))
+agent = Agent(CheckedModel(MODEL, provider=OpenAIProvider(openai_client=client)))
 
 
 @app.post("/chats/{id}/ai-sdk")
