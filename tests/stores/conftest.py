@@ -1,3 +1,5 @@
+import secrets
+
 import pytest
 
 from tests.support.redis import RedisServer
@@ -11,6 +13,12 @@ def path(tmp_path):
 @pytest.fixture
 def url(path):
     return f"sqlite:///{path}"
+
+
+@pytest.fixture
+def schema():
+    """A name for a PostgreSQL schema of the test's own."""
+    return f"s{secrets.token_hex(4)}"
 
 
 @pytest.fixture

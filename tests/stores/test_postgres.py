@@ -38,11 +38,6 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture
-def schema():
-    return f"s{secrets.token_hex(4)}"
-
-
-@pytest.fixture
 def url(postgres_server, schema):
     return f"{postgres_server.url}?schema={schema}&application_name={schema}"
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import signal
 from contextlib import suppress
 
@@ -35,11 +34,6 @@ def server():
     """A server that these tests may break, as long as they bring it back."""
     with PostgresServer() as running:
         yield running
-
-
-@pytest.fixture
-def schema():
-    return f"s{secrets.token_hex(4)}"
 
 
 @pytest.fixture
