@@ -1,6 +1,7 @@
 """How long the app runs, and how its stream ends."""
 
 import asyncio
+import gc
 from contextlib import suppress
 
 import pytest
@@ -9,9 +10,10 @@ from fastapi.sse import EventSourceResponse
 from starlette.responses import StreamingResponse
 
 from midstream.asgi import Resumable
+from midstream.asgi.starlette import ReplyResponse
 from midstream.hub import Hub
 from tests.asgi.support import FINISH, SSE, App, Call
-from tests.hub.support import Endless
+from tests.hub.support import Endless, items
 from tests.support.faults import Faults
 from tests.support.models import chat_frames
 from tests.support.waiting import eventually
@@ -491,3 +493,30 @@ async def test_a_stalled_first_client_counts_as_gone():
         assert not first.task.done()
         first.accepting.set()
         assert (await first).error == "reader_dropped"
+
+
+@pytest.mark.parametrize("by_middleware", [True, False], ids=["Resumable", "hub.start"])
+async def test_an_ended_stream_leaves_nothing_for_the_garbage_collector(hub, by_middleware):
+    async def route(scope, receive, send):
+        frames = items(*chat_frames(["a", "b"]))
+        if by_middleware:
+            response = StreamingResponse(frames, media_type="text/event-stream")
+        else:
+            response = ReplyResponse(await hub.reply(await hub.start(frames, encoded=True)))
+        await response(scope, receive, send)
+
+    app = Resumable(route, hub)
+    await Call(app)  # opens the hub
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for _ in range(3):
+            assert (await Call(app)).data[-1] == "[DONE]"
+        gc.collect()
+        # A function names its own module, and anything else its class's.
+        modules = [str(getattr(each, "__module__", "")) for each in gc.garbage]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+    assert [name for name in modules if name.startswith("midstream")] == []
