@@ -254,13 +254,12 @@ async def test_a_stream_that_takes_over_an_id_is_not_joined_to_the_last(page, se
             await served_hub.delete("job")
     async with page.expect_response("**/api/updates?*"):
         await write(served_hub, [chat("Do not "), chat("pay."), STOP], "job")
+    await expect(page.locator("#detail").get_by_text("Loading…")).to_be_visible()
     await page.unroute("**/api/status?*")
     await expect(answer(page)).to_have_text("Do not pay.")
 
     # An ended stream has no connection, so here only its status can.
-    async with page.expect_event("requestfailed", lambda request: "/status" in request.url):
-        await page.route("**/api/status?*", lambda route: route.abort())
     await served_hub.delete("job")
+    await expect(page.get_by_text("This stream is unknown, expired or deleted.")).to_be_visible()
     await write(served_hub, [chat("Wait."), STOP], "job")
-    await page.unroute("**/api/status?*")
     await expect(answer(page)).to_have_text("Wait.")

@@ -124,12 +124,16 @@ def test_no_secret_is_logged_and_no_credential_or_prompt_stored(upstream):
         asking.body()
         assert Asking(server, asking.location, *credentials).body() == asking.body()
         server.metrics()
+        bearer = f"Authorization: Bearer {server.token}"
+        assert b"unknown_stream" in Asking(server, "/_midstream/api/status?id=gone", bearer).body()
         Asking(server, f"/_midstream/{asking.stream_id}/{server.token}/%0Aforged%1B[2J").body()
         assert server.stop() == 0
 
         log = server.log
         assert f'"GET /?midstream={asking.stream_id[:11]}... HTTP/1.1" 200' in log
         assert "/_midstream/metrics" not in log
+        assert "/_midstream/api/status" not in log
+        assert "forged" in log
         for secret in ("SECRET", "PAYLOAD", asking.stream_id, server.token, "\x1b", "\nforged"):
             assert secret not in log
         stored = b"".join(map(Path.read_bytes, (server.directory / "midstream").iterdir()))

@@ -27,7 +27,9 @@ def configure_logging(settings: ServerSettings) -> None:
 def log_access(scope: Scope, status: int) -> None:
     """Leaves out the polling of the server's own area, and every query but for its stream."""
     method, path = scope["method"], scope["path"]
-    is_polling = path.startswith(f"{PREFIX}/") and (method, status) == ("GET", 200)
+    # The console goes on asking about a stream that is gone, in case its id comes back.
+    is_usual = status == 200 or (status == 404 and path == f"{PREFIX}/api/status")
+    is_polling = path.startswith(f"{PREFIX}/") and method == "GET" and is_usual
     if is_polling or not _access.isEnabledFor(logging.INFO):
         return
     stream = _STREAM_IN_QUERY.search(scope["query_string"])  # the rest may hold a key or a prompt

@@ -94,15 +94,15 @@ export class StreamView {
   }
 
   async #loadStatus(id) {
-    if (this.#isGone) return;
     try {
       const { stream } = await call("status", { id });
       if (!this.#connection.recognises(stream)) return;
+      this.#isGone = false;
       this.#status = stream;
       this.#backlog ??= this.#status.events;
       this.#wasRunning ||= !this.#status.ended_at;
     } catch (error) {
-      this.#isGone = error.status === 404; // the page's banner tells of any other failure
+      this.#isGone ||= error.status === 404; // the page's banner tells of any other failure
     }
     this.#schedule();
   }
