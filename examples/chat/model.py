@@ -66,8 +66,8 @@ async def whole_or_error(chunks: AsyncIterable[ChatCompletionChunk]):
     async for chunk in chunks:
         for choice in chunk.choices or []:
             if choice.delta and choice.delta.refusal:
-                choice.delta.content, choice.delta.refusal = choice.delta.refusal, None
-                reason = "refusal"
+                choice.delta.content = (choice.delta.content or "") + choice.delta.refusal
+                choice.delta.refusal, reason = None, "refusal"
             if reason not in CUT_SHORT:
                 reason = choice.finish_reason or reason
         yield chunk

@@ -24,7 +24,7 @@ ENDINGS = {
     "length": (None, [chunk("length"), DONE], BEGINNING, "failed"),
     "content_filter": (None, [chunk("content_filter"), DONE], BEGINNING, "failed"),
     "a refusal": (
-        [chunk(role="assistant"), chunk(refusal=REFUSAL[:5])],
+        [chunk(role="assistant"), chunk(content=REFUSAL[:2], refusal=REFUSAL[2:5])],
         [chunk(refusal=REFUSAL[5:]), chunk("stop"), DONE],
         REFUSAL,
         "failed",
