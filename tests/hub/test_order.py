@@ -59,6 +59,15 @@ async def test_a_position_outside_the_log_is_refused(hub, after):
         await anext(hub.events(stream_id, after))
 
 
+async def test_a_position_that_is_no_integer_is_refused_and_spoils_no_status(hub):
+    stream_id = await write(hub, ["a", "b", "c"])
+
+    with pytest.raises(TypeError, match="integer"):
+        await anext(hub.events(stream_id, after=1.0))
+
+    assert (await hub.status(stream_id)).resumes == ()
+
+
 async def test_a_position_that_a_running_stream_has_not_reached_is_waited_for(hub):
     async def both_are_reading():
         return (await hub.status("s")).readers == 2

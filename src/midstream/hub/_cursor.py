@@ -43,7 +43,7 @@ class Cursor:
     __slots__ = ("_head", "_large", "_on_close", "_replay", "_tracker", "place")
 
     def __init__(self, head: Head, seq: int, tracker: Tracker, on_close: Callable[[], None]):
-        self.place = Place(head, int(seq))
+        self.place = Place(head, seq)
         self._head = head
         self._tracker = tracker
         self._on_close: Callable[[], None] | None = on_close

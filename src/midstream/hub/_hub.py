@@ -1,6 +1,7 @@
 """The hub's public face."""
 
 import asyncio
+import operator
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, closing
@@ -184,7 +185,8 @@ class Hub:
         stream = await self._stream(stream_id)
         # The writer has applied its own limit, which may be higher than this hub's.
         decoder = Decoder(max_event_bytes=sys.maxsize)
-        with closing(stream.cursor(0 if after is None else after + 1, ahead=True)) as cursor:
+        seq = 0 if after is None else operator.index(after) + 1
+        with closing(stream.cursor(seq, ahead=True)) as cursor:
             try:
                 while (frames := await cursor.read()) is not None:
                     yield decoder.push(frames)
