@@ -13,7 +13,7 @@ from midstream.asgi import Resumable
 from midstream.asgi.starlette import ReplyResponse
 from midstream.hub import Hub
 from tests.asgi.support import FINISH, SSE, App, Call
-from tests.hub.support import Endless, items
+from tests.hub.support import Endless
 from tests.support.faults import Faults
 from tests.support.models import chat_frames
 from tests.support.waiting import eventually
@@ -495,23 +495,32 @@ async def test_a_stalled_first_client_counts_as_gone():
         assert (await first).error == "reader_dropped"
 
 
-@pytest.mark.parametrize("by_middleware", [True, False], ids=["Resumable", "hub.start"])
-async def test_an_ended_stream_leaves_nothing_for_the_garbage_collector(hub, by_middleware):
+# A `StreamingResponse` that is cancelled makes a cycle of its own, which holds its `send`.
+@pytest.mark.parametrize(
+    ("by_middleware", "state"), [(True, "completed"), (False, "completed"), (False, "cancelled")]
+)
+async def test_an_ended_stream_leaves_no_garbage_to_collect(hub, by_middleware, state):
+    async def frames():
+        yield b"".join(chat_frames(["a", "b"]))
+        if state == "cancelled":
+            await asyncio.Event().wait()
+
     async def route(scope, receive, send):
-        frames = items(*chat_frames(["a", "b"]))
         if by_middleware:
-            response = StreamingResponse(frames, media_type="text/event-stream")
+            response = StreamingResponse(frames(), media_type="text/event-stream")
         else:
-            response = ReplyResponse(await hub.reply(await hub.start(frames, encoded=True)))
+            response = ReplyResponse(await hub.reply(await hub.start(frames(), encoded=True)))
         await response(scope, receive, send)
 
     app = Resumable(route, hub)
-    await Call(app)  # opens the hub
     gc.collect()
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         for _ in range(3):
-            assert (await Call(app)).data[-1] == "[DONE]"
+            call = await Call(app).received(1)
+            if state == "cancelled":
+                await hub.cancel(call.ids[0].rpartition(":")[0])
+            await call
         gc.collect()
         # A function names its own module, and anything else its class's.
         modules = [str(getattr(each, "__module__", "")) for each in gc.garbage]
@@ -519,4 +528,5 @@ async def test_an_ended_stream_leaves_nothing_for_the_garbage_collector(hub, by_
         gc.set_debug(0)
         gc.garbage.clear()
 
+    assert [status.state for status in await hub.streams()] == [state] * 3
     assert [name for name in modules if name.startswith("midstream")] == []

@@ -205,6 +205,7 @@ class Exchange:
         finally:
             if self._watching is not None and not self._incoming.client_gone:
                 self._watching.cancel()
+                self._watching = None  # its `CancelledError` leads back here, which is a cycle
         for variable, value in context.items():
             variable.set(value)
         if self._error is not None:

@@ -166,17 +166,15 @@ class Production:
     async def _consume(self, session: Session, appender: Appender) -> None:
         """Write all of the source, or stop and close it when the stream is ended from outside."""
         task = asyncio.current_task()
-        assert task is not None
-        consuming = True
 
         def cancel() -> None:
-            if consuming:
+            if task is not None:
                 task.cancel()
 
         def stop() -> None:
             if asyncio.current_task() is task:
                 # The source ended its own stream. If it yields next, this would hit its clean-up.
-                task.get_loop().call_soon(cancel)
+                asyncio.get_running_loop().call_soon(cancel)
             else:
                 cancel()
 
@@ -193,8 +191,7 @@ class Production:
                 logger.exception("The source of stream %s failed", label(appender.stream_id))
             appender.break_off(source_failed(error))
         finally:
-            consuming = False
-            appender.on_stop = None
+            task = appender.on_stop = None
             appender.break_off(SHUT_DOWN)
             await close_source(items)
             if items is not self.source:
