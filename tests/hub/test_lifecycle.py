@@ -146,3 +146,17 @@ async def test_an_observer_is_told_what_happens():
         ("joined", True),
         ("left",),
     ]
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+@pytest.mark.parametrize("encoded", [False, True])
+async def test_a_wait_for_a_commit_can_be_cancelled_without_a_warning(hub, encoded):
+    """Compiled code would cancel what it awaits in a way that Python 3.12 has deprecated."""
+    async with hub.writer(encoded=encoded) as writer:
+        # So long a comment makes an encoded writer pause.
+        sending = asyncio.create_task(writer.send(f": {'x' * 200_000}\n\n"))
+        await asyncio.sleep(0)
+        sending.cancel()
+        await asyncio.wait([sending])
+
+    assert sending.cancelled()

@@ -12,6 +12,7 @@ from midstream.hub._endings import COMPLETED, STORE_LOST, TAIL_LOST, WRITER_LOST
 from midstream.hub._head import Head, decode_meta, encode_meta
 from midstream.hub._observer import Observer
 from midstream.sse import Event
+from midstream.sse.compiling import Wait
 from midstream.sse.encoding import write_event
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, Page, Record, Segment, Write
@@ -162,7 +163,7 @@ class Appender:
             waiter = asyncio.get_running_loop().create_future()
             head.on_progress.append(waiter)
             self._hurry()
-            await waiter
+            await Wait(waiter)
 
     def refusal(self) -> StreamEnded:
         """The error for a producer that writes on."""

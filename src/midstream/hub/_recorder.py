@@ -9,6 +9,7 @@ from midstream.errors import EventTooLarge
 from midstream.formats import Intake
 from midstream.hub._appender import Appender
 from midstream.hub._endings import TOO_LARGE, ending_for
+from midstream.sse.compiling import Wait
 from midstream.sse.wire import label
 from midstream.stores.contract import Ending, State
 from midstream.stores.limits import CHUNK_BYTES
@@ -99,7 +100,7 @@ class Recorder:
         self._read_piece()
         if self._since_pause > CHUNK_BYTES:
             self._since_pause = 0
-            await asyncio.sleep(0)
+            await Wait(asyncio.sleep(0))
 
     def _read_piece(self) -> None:
         chunk = self._chunks.popleft()
