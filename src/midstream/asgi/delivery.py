@@ -83,12 +83,9 @@ async def deliver_body(reply: Reply, scope: Scope, receive: Receive, send: Send)
     else:
         async with until_disconnect(receive) as interrupt:
             connect(reply, scope, interrupt, asyncio.current_task())
+            # In a task of its own, or each event would resume every coroutine from the server's.
             sending = send_chunks(reply.body, send)
-            if reply.outlet.write is not None:
-                is_whole = await sending
-            else:
-                # In a task of its own, or each event would resume every coroutine of the request.
-                is_whole = await asyncio.create_task(sending, name="midstream reader")
+            is_whole = await asyncio.create_task(sending, name="midstream reader")
     if is_whole:
         await finish(send)
 

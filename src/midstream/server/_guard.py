@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.middleware.cors import CORSMiddleware
@@ -20,7 +19,6 @@ def host_of(authority: str) -> str:
     return (match[1] or match[2]) if match else ""
 
 
-@lru_cache(maxsize=16)  # every request asks, and parsing an address is slow
 def is_loopback(host: str) -> bool:
     address = _address(host)
     return address.is_loopback if address else host.rpartition(".")[2] == "localhost"
