@@ -69,8 +69,6 @@ class Appender:
         self.on_stop: Callable[[], object] | None = None
         self.began_at = self.renewed_at = _now()
         self.token = record.token
-        # What the write that `take` gave holds.
-        self.taken_events = self.taken_bytes = 0
         self._limits = limits
         self._observer = observer
         self._enqueue = enqueue
@@ -83,7 +81,6 @@ class Appender:
         self._size = 0
         self._held_since = 0.0
         self._meta_changed = False
-        self._knows_model = "model" in self.meta
         self._ending: Ending | None = None
         self._unsettled: Write | None = None
         head.on_close.append(self._stop)
@@ -176,8 +173,7 @@ class Appender:
     def take(self, epoch: float) -> Write:
         """The next write. An empty one renews the lease. `epoch` is when the clock showed 0."""
         if self._unsettled is None:
-            self.taken_events, self.taken_bytes = len(self._frames), self._size
-            seq, segment = self.next_seq - self.taken_events, None
+            seq, segment = self.next_seq - len(self._frames), None
             if self._frames:
                 data = b"".join(self._frames)
                 segment = _new_segment(seq, self.next_seq, data, epoch + self._held_since)
@@ -199,7 +195,7 @@ class Appender:
             self.head.publish(segment)
         if write.ending is not None:
             self.wrote_ending = True
-            self.head.close(write.ending, write.segment.end if write.segment else write.seq)
+            self.head.close(write.ending, segment.end if segment else write.seq)
         elif self._frames or self._ending is not None:
             self._enqueue(self)
 
@@ -221,7 +217,6 @@ class Appender:
         # Readers may have seen every seq that was committed, so the ending goes after them all.
         seq = max(record.next, write.seq)
         self._unsettled = Write(write.stream_id, write.token, seq, None, ending, forced=True)
-        self.taken_events = self.taken_bytes = 0
         self._ending = ending
         self._enqueue(self)
         self._stop()
@@ -235,13 +230,12 @@ class Appender:
 
     def _new_meta(self) -> str | None:
         judge, meta = self.judge, self.meta
-        if judge is not None and not self._knows_model and (kind := judge.format.kind):
+        if judge is not None and "model" not in meta and (kind := judge.format.kind):
             if kind != meta.get("kind"):
                 self.describe(kind=kind)
             if judge.model:
                 model = judge.model[:_LONGEST_MODEL_NAME]
                 self.describe(model=model.encode(errors="replace").decode())
-                self._knows_model = True
         if not self._meta_changed:
             return None
         self._meta_changed = False

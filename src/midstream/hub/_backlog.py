@@ -30,16 +30,17 @@ class WriteBatch:
         self, refused: Mapping[str, Record | None], failed: Collection[str]
     ) -> list[Appender]:
         """Give the appenders the store's answers, and return those that got none."""
-        unanswered, all_applied = [], not (refused or failed)
+        unanswered = []
         for appender, write in zip(self.appenders, self.writes, strict=True):
-            if all_applied or not (appender.stream_id in refused or appender.stream_id in failed):
-                self.events += appender.taken_events
-                self.size += appender.taken_bytes
-                appender.applied(write, self.started_at)
-            elif appender.stream_id in failed:
+            if appender.stream_id in failed:
                 unanswered.append(appender)
-            else:
+            elif appender.stream_id in refused:
                 appender.refused(write, refused[appender.stream_id], self.started_at)
+            else:
+                appender.applied(write, self.started_at)
+                if (segment := write.segment) is not None:
+                    self.events += segment.end - segment.seq
+                    self.size += len(segment.data)
         return unanswered
 
 
@@ -69,7 +70,9 @@ class Backlog:
             if size >= _BATCH_BYTES or len(batch.writes) >= _BATCH_STREAMS:
                 self._queue[appender] = None
                 continue
-            batch.writes.append(appender.take(epoch))
+            write = appender.take(epoch)
             batch.appenders.append(appender)
-            size += appender.taken_bytes
+            batch.writes.append(write)
+            if (segment := write.segment) is not None:
+                size += len(segment.data)
         return batch
