@@ -239,8 +239,7 @@ function newestFirst(one, other) {
 
 /** Whether a stream comes after the place `before` in the list, and not after the place `last`. */
 function isWithin(status, before, last) {
-  const follows = ([time, id]) =>
-    status.created_at < time || (status.created_at === time && status.stream_id < id);
+  const follows = ([time, id]) => newestFirst(status, { created_at: time, stream_id: id }) > 0;
   return (!before || follows(before)) && !(last && follows(last));
 }
 
