@@ -168,6 +168,8 @@ async def test_a_double_click_asks_once(scene):
 
 async def test_of_two_tabs_that_submit_at_once_one_is_refused(scene):
     tabs = await scene.tab(), await scene.tab()
+    for tab in tabs:
+        await tab.settles()  # One that is still loading would follow the other's answer.
 
     await asyncio.gather(*(tab.ask() for tab in tabs))
 
@@ -180,8 +182,7 @@ async def test_of_two_tabs_that_submit_at_once_one_is_refused(scene):
 
 async def test_a_question_that_is_cut_before_the_headers_is_answered_once(scene):
     tab, proxy = await scene.tab(), scene.proxy
-    await tab.box.wait_for()
-    await tab.page.wait_for_load_state("networkidle")
+    await tab.settles()
 
     for asked, fault in enumerate(EARLY, 1):
         scene.model.reset()
