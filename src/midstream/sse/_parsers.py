@@ -42,18 +42,23 @@ class EventParser(TextParser[Event]):
     last_event_id: Any = ""
     retry: int | None = None
     # The next event's name is nearly always that of the last.
-    _name_line = b""
     _name = ""
+    _name_line = b""
+    _named_start = b""  # that line, and the `data: ` after it
 
     def _convert(self, run: bytes) -> list[Event]:
         try:
-            # One data line is the commonest run by far.
+            # One data line, alone or after that name, is the commonest run by far.
             if run.startswith(b"data: "):
                 if len(run) >= LONG_TEXT:
                     if run.find(LF) == len(run) - 2:
                         return [_new_event(_long_value(run, -2))]
                 elif LF not in (data := run[6:-2]):
                     return [_new_event(data.decode())]
+            elif self._named_start and len(run) < LONG_TEXT:
+                start = self._named_start
+                if run.startswith(start) and LF not in (data := run[len(start) : -2]):
+                    return [_new_event(data.decode(), self._name)]
             return self._read_events(run)
         except UnicodeDecodeError:
             return self._convert_invalid(run)
@@ -92,7 +97,7 @@ class EventParser(TextParser[Event]):
                         more_data += b"\n" + value
                 elif name == b"event":
                     event = self._name = value.decode()
-                    self._name_line = line
+                    self._name_line, self._named_start = line, line + b"data: "
                 elif name == b"id" and 0 not in value:
                     id = value.decode()
                 elif name == b"retry" and (delay := parse_number(value.decode())) is not None:

@@ -37,12 +37,16 @@ _SMALL_PIECE: Final = 256
 # Faster than `bytes.split`, as long as the pattern opens with two literal bytes.
 _split_at_blank_lines: Final = re.compile(b"\n\n\n*").split
 
+# Compiled code would look these methods up at each call.
+_replace: Final = bytes.replace
+_rfind: Final = bytes.rfind
+
 
 def normalise_newlines(text: bytes) -> bytes:
     """Turn every CRLF and CR into LF."""
     # Replacing single bytes is so much faster that it pays to guess CRLF throughout, and check.
-    guess = text.replace(b"\r", b"")
-    if guess.replace(b"\n", b"\r\n") == text:
+    guess = _replace(text, b"\r", b"")
+    if _replace(guess, b"\n", b"\r\n") == text:
         return guess
     return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
@@ -145,7 +149,7 @@ class BaseFramer(Generic[T]):
     def _end_of_run(self, text: bytes) -> int:
         """The offset after the last blank line in `text`, or 0 if it has none."""
         # It is nearly always close to the last LF, and one byte is found much faster than two.
-        last = text.rfind(LF)
+        last = _rfind(text, LF)
         if last > 0 and text[last - 1] == LF:
             return last + 1
         if (blank_line := text.rfind(b"\n\n", 0, last)) >= 0:
