@@ -171,6 +171,7 @@ def test_another_origin_is_cancelled(chat, network, login):
 def test_a_reload_cancels_nothing(runtime, network):
     chat = Chat(runtime, network, "chats")
     chat.start("?wait=words")
+    wait_until(lambda: network.site.calls[chat.name])  # Or the GET could find no answer yet.
     chat.read("/stream", "GET", count=HALF, then="close")
     runtime.start("reload")
     assert chat.read("/stream", "GET", count=HALF, then="close")["data"] == WORDS[:HALF]
