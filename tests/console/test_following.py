@@ -243,6 +243,12 @@ async def test_many_large_parts_make_a_small_page_too(page, server, served_hub):
 
 
 async def test_a_stream_that_takes_over_an_id_is_not_joined_to_the_last(page, server, served_hub):
+    taken_over = asyncio.Event()
+
+    async def hold(route):
+        await taken_over.wait()  # A resume before that would find the old stream, or none.
+        await route.continue_()
+
     with suppress(StreamEnded):
         async with served_hub.writer("job") as writer:
             await writer.send(chat("Pay "))
@@ -250,10 +256,12 @@ async def test_a_stream_that_takes_over_an_id_is_not_joined_to_the_last(page, se
             await expect(answer(page)).to_have_text("Pay ")
             # Only the resume can then tell that this is another stream.
             await page.route("**/api/status?*", lambda route: route.abort())
+            await page.route("**/api/updates?*", hold)
             await button(page, "Cut the connection").click()
             await served_hub.delete("job")
+    await write(served_hub, [chat("Do not "), chat("pay."), STOP], "job")
     async with page.expect_response("**/api/updates?*"):
-        await write(served_hub, [chat("Do not "), chat("pay."), STOP], "job")
+        taken_over.set()
     await expect(page.locator("#detail").get_by_text("Loading…")).to_be_visible()
     await page.unroute("**/api/status?*")
     await expect(answer(page)).to_have_text("Do not pay.")
