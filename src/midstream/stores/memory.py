@@ -160,6 +160,7 @@ class _Contents:
         expiry = time.monotonic() + binding.seconds
         self.keys[name] = binding.value, expiry
         heapq.heappush(self._key_expiries, (expiry, name))
+        self._size += _KEY_BYTES
         return binding.value
 
     def value_of(self, name: str) -> str | None:
@@ -180,6 +181,7 @@ class _Contents:
                 self.remove(stream_id)
         while self._key_expiries and self._key_expiries[0][0] <= now:
             _, name = heapq.heappop(self._key_expiries)
+            self._size -= _KEY_BYTES
             if self.value_of(name) is None:
                 self.keys.pop(name, None)
 
@@ -190,14 +192,15 @@ class _Contents:
             self._size -= log.size + kept * _SEGMENT_OVERHEAD + _STREAM_OVERHEAD
 
     def _append(self, log: _Log, segment: Segment) -> None:
-        full = not self._make_room()
+        size, limits = len(segment.data), self.limits
+        full = self._size >= limits.max_memory_bytes and not self._make_room()
         log.segments.append(segment)
         log.next = segment.end
-        log.size += len(segment.data)
-        self._size += len(segment.data) + _SEGMENT_OVERHEAD
+        log.size += size
+        self._size += size + _SEGMENT_OVERHEAD
         # In a full store a running stream goes on, at the cost of its own oldest events.
-        owed = len(segment.data) + _SEGMENT_OVERHEAD if full else 0
-        while (owed > 0 or log.size > self.limits.max_stream_bytes) and (
+        owed = size + _SEGMENT_OVERHEAD if full else 0
+        while (owed > 0 or log.size > limits.max_stream_bytes) and (
             log.dropped < len(log.segments) - 1
         ):
             freed = log.drop_oldest()
@@ -205,7 +208,7 @@ class _Contents:
             self._size -= freed
 
     def _make_room(self) -> bool:
-        room = self.limits.max_memory_bytes - len(self._key_expiries) * _KEY_BYTES
+        room = self.limits.max_memory_bytes
         while self._size >= room and self._expiries:
             self.remove(next(iter(self._expiries)))
         return self._size < room
