@@ -1,6 +1,7 @@
 """Where answers come from: an OpenAI-compatible server at `UPSTREAM`, or else a sample."""
 
 import asyncio
+import codecs
 import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterable
@@ -63,11 +64,15 @@ async def generate(turns: list[dict]) -> AsyncGenerator[str]:
 async def whole_or_error(chunks: AsyncIterable[ChatCompletionChunk]):
     """The chunks, with a refusal as their text, and then an error if the model did not finish."""
     reason = None
+    # JSON lets an emoji be split between two chunks. This holds its first half back for the second.
+    join = codecs.getincrementaldecoder("utf-16-le")("replace").decode
     async for chunk in chunks:
         for choice in chunk.choices or []:
             if choice.delta and choice.delta.refusal:
                 choice.delta.content = (choice.delta.content or "") + choice.delta.refusal
                 choice.delta.refusal, reason = None, "refusal"
+            if choice.delta and (text := choice.delta.content):
+                choice.delta.content = join(text.encode("utf-16-le", "surrogatepass"))
             if reason not in CUT_SHORT:
                 reason = choice.finish_reason or reason
         yield chunk

@@ -1,9 +1,10 @@
 """However the model ends an answer, each client shows and the app saves whether it is whole."""
 
+import json
+
 import pytest
 
 from tests.chat.stage import BEGINNING, QUESTION, Tab
-from tests.support.models import frame
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -13,12 +14,19 @@ REFUSAL = "I cannot help."
 
 def chunk(reason=None, **delta):
     head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock"}
-    return frame({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
+    choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
+    return f"data: {json.dumps({**head, 'choices': choices})}\n\n".encode()
 
 
 # The model's beginning and ending, and the text and the state that they make.
 ENDINGS = {
     "eos": (None, [chunk("eos"), DONE], BEGINNING, "completed"),
+    "a split emoji": (
+        [chunk(role="assistant"), chunk(content="Hi \ud83d")],
+        [*(chunk(content=text) for text in ("\ude00", "\ud83d", "\ude01!")), chunk("stop")],
+        "Hi 😀😁!",
+        "completed",
+    ),
     "a clean cut": (None, [], BEGINNING, "failed"),
     "error": (None, [chunk("error"), DONE], BEGINNING, "failed"),
     "length": (None, [chunk("length"), DONE], BEGINNING, "failed"),
