@@ -14,7 +14,7 @@ from midstream.client import AsyncClient
 from midstream.hub import Hub, Observer
 from midstream.sse import decode
 from tests.asgi.support import App, Call
-from tests.hub.support import Endless, body_of, write
+from tests.hub.support import LEASE, Endless, body_of, write
 from tests.support.faults import Faults
 from tests.support.models import MESSAGES, chat_frames
 from tests.support.servers import serving
@@ -103,7 +103,7 @@ async def test_a_reader_whose_worker_loses_the_store_is_told(shared_store_url):
 
 
 async def test_a_dead_writers_error_takes_no_seq(shared_store_url):
-    dying = Hub(shared_store_url, lease=0.3)
+    dying = Hub(shared_store_url, lease=LEASE)
     faults = Faults(dying)
     async with Hub(shared_store_url, lease=0.3) as hub, dying:
         await dying.start(Endless("a"), stream_id="s")

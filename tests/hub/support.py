@@ -4,6 +4,9 @@ import asyncio
 
 from midstream import MidstreamError
 
+# For a test that waits out a lease, which until then must survive a pause of a busy machine.
+LEASE = 3
+
 
 async def items(*values):
     for value in values:

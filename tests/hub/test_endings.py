@@ -5,7 +5,7 @@ import pytest
 from midstream import StreamEnded, StreamFailed, UnknownStream
 from midstream.hub import Hub, State
 from midstream.sse import decode
-from tests.hub.support import Endless, collect, items, write
+from tests.hub.support import LEASE, Endless, collect, items, write
 from tests.support.models import chat_frames, responses_frames
 from tests.support.waiting import eventually
 
@@ -152,10 +152,10 @@ async def test_a_reader_never_runs_on_into_a_new_stream_of_the_same_id(hub):
 
 async def test_a_silent_writer_keeps_its_lease(store_url):
     async def silent_for_longer_than_the_lease():
-        await asyncio.sleep(2.5)
+        await asyncio.sleep(LEASE + 0.5)
         yield "still here"
 
-    async with Hub(store_url, lease=2) as hub:
+    async with Hub(store_url, lease=LEASE) as hub:
         stream_id = await hub.start(silent_for_longer_than_the_lease())
 
         assert await collect(hub.events(stream_id)) == (["still here"], None)

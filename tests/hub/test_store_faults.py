@@ -6,7 +6,7 @@ import pytest
 
 from midstream import InvalidStore, StoreUnavailable, StreamEnded, StreamFailed
 from midstream.hub import Hub, Observer
-from tests.hub.support import Endless, body_of, collect, numbers, write
+from tests.hub.support import LEASE, Endless, body_of, collect, numbers, write
 from tests.support.faults import Faults
 from tests.support.waiting import eventually
 
@@ -125,7 +125,7 @@ async def test_an_unreachable_store_is_a_503_or_for_a_browser_an_empty_stream():
 
 
 async def test_a_remote_reader_outlasts_a_short_outage_and_is_cut_by_a_long_one(shared_store_url):
-    remote = Hub(shared_store_url, lease=1)
+    remote = Hub(shared_store_url, lease=LEASE)
     faults = Faults(remote)
     async with Hub(shared_store_url) as hub, remote, hub.writer("s") as writer:
         await writer.send("a")
@@ -145,7 +145,7 @@ async def test_a_remote_reader_outlasts_a_short_outage_and_is_cut_by_a_long_one(
 
 
 async def test_a_writer_cut_off_past_its_lease_is_fenced(shared_store_url):
-    cut_off = Hub(shared_store_url, lease=0.5)
+    cut_off = Hub(shared_store_url, lease=LEASE)
     faults = Faults(cut_off)
     async with Hub(shared_store_url, lease=0.5) as hub, cut_off, cut_off.writer("s") as writer:
         await writer.send("before")

@@ -10,7 +10,7 @@ from midstream.hub import Hub
 from midstream.hub.interface import session_of
 from midstream.sse import decode
 from midstream.sse.wire import generate_key
-from tests.hub.support import Endless, Unused, body_of, collect, items
+from tests.hub.support import LEASE, Endless, Unused, body_of, collect, items
 from tests.support.faults import Faults
 from tests.support.waiting import eventually
 
@@ -180,7 +180,7 @@ async def test_a_stream_stays_current_until_its_on_end_returns(hub):
 
 
 async def test_an_on_end_that_outlasts_the_lease_keeps_the_topic(store_url):
-    async with Hub(store_url, lease=1) as hub:
+    async with Hub(store_url, lease=LEASE) as hub:
         topic, saved = hub.topic("chat"), asyncio.Event()
         first = await topic.start(items("a"), on_end=lambda status: saved.wait())
         await collect(hub.events(first))
@@ -287,11 +287,11 @@ async def test_a_stream_that_nobody_reads_is_abandoned(hub):
 
 
 async def test_a_running_stream_keeps_its_keys_past_the_retention(store_url):
-    async with Hub(store_url, retention=0.1, lease=1) as hub:
+    async with Hub(store_url, retention=0.1, lease=LEASE) as hub:
         topic = hub.topic("chat")
         first = await topic.start(Endless("a"), idempotency_key="k")
 
-        await asyncio.sleep(1.3)  # only time can show it
+        await asyncio.sleep(LEASE + 0.3)  # only time can show it
 
         assert await topic.current() == await topic.start(Unused(), idempotency_key="k") == first
 
