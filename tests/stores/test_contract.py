@@ -22,6 +22,7 @@ from midstream.stores.contract import (
     Write,
 )
 from midstream.stores.limits import KIB, MIB
+from tests.hub.support import LEASE
 from tests.stores.connections import (
     CANCELLED,
     COMPLETED,
@@ -674,7 +675,7 @@ class TestLeases:
         assert (record.ending, record.lapsed, record.next) == (FAILED, False, 0)
 
     async def test_every_write_renews_the_lease(self, connect, shared_store_url):
-        store = await connect(shared_store_url, lease=1.5)
+        store = await connect(shared_store_url, lease=LEASE)
         for stream_id in ("appended", "renewed", "left"):
             await fill(store, stream_id)
         seq = 0

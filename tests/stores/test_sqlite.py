@@ -16,6 +16,7 @@ from midstream.stores.limits import KIB, MIB
 from midstream.stores.sqlite import _space, _worker
 from midstream.stores.sqlite._file import scalar
 from midstream.stores.sqlite._transaction import Transaction
+from tests.hub.support import LEASE
 from tests.stores.connections import (
     COMPLETED,
     FAILED,
@@ -156,10 +157,10 @@ async def test_a_pause_between_the_lease_check_and_the_commit_adds_nothing(url, 
 
     def write_then_pause(transaction, writes):
         refusals.append(write(transaction, writes))
-        time.sleep(0 if any(refusals[-1]) else 1)
+        time.sleep(0 if any(refusals[-1]) else LEASE)
         return refusals[-1]
 
-    async with Connections(url, lease=1) as connections:
+    async with Connections(url, lease=LEASE) as connections:
         store = await connections.open()
         await fill(store, "s")
         monkeypatch.setattr(Transaction, "write", write_then_pause)
@@ -206,13 +207,14 @@ async def test_a_store_that_fills_its_disk_can_still_empty_it(url, path, monkeyp
 @pytest.mark.parametrize("way", ["expiry", "lapse", "deletion"])
 async def test_the_space_of_a_stream_that_is_gone_is_given_back(url, path, way):
     limits = {"expiry": {"retention": 0.2}, "lapse": {"lease": 1, "retention": 0.2}}.get(way, {})
-    async with Hub(url, lease=0.4) as hub, Connections(url, **limits) as connections:
+    async with Hub(url, lease=0.4) as hub, Connections(url) as connections:
         await fill(store := await connections.open(), "s")
         await store.write([appending("s", segment(0, size=20 * MIB))])
-        await store.write(
-            [appending("s", segment(1, size=100), None if way == "lapse" else COMPLETED)]
-        )
         assert disk_use(path) > 20 * MIB
+        # Only the last write brings the short limits, or the stream could be gone before it.
+        async with Connections(url, **limits) as hasty:
+            last = appending("s", segment(1, size=100), None if way == "lapse" else COMPLETED)
+            assert await (await hasty.open()).write([last]) == {}
         if way == "deletion":
             await hub.delete("s")
         await eventually(lambda: disk_use(path) < 200 * KIB)
