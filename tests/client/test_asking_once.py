@@ -24,6 +24,8 @@ SHORT = WORDS[:4]
 ANSWER = "".join(SHORT)
 CHAT = CALLERS[0]
 IMPATIENT = httpx2.Timeout(20, read=0.3)
+# The step of a trace after which the read timeout starts, so that a test can put that off.
+READING_HEADERS = "http11.receive_response_headers.started"
 
 
 class Upstream:
@@ -228,13 +230,27 @@ class TestLeavingBeforeTheHeaders:
             wait_until(lambda: upstream.asked)
 
     def test_an_sdk_that_times_out_and_does_not_retry(self, upstream, urls):
-        with Client() as client:
+        def trace(step, info):
+            if step == READING_HEADERS:
+                wait_until(lambda: upstream.asked)
+
+        def add_trace(request):
+            request.extensions["trace"] = trace
+
+        with Client(event_hooks={"request": [add_trace]}) as client:
             with pytest.raises(openai.APITimeoutError):
                 ask(urls[0], client, timeout=IMPATIENT, max_retries=0)
             wait_until(lambda: upstream.stopped)
 
     async def test_an_async_sdk_that_does_so(self, upstream, urls):
-        async with AsyncClient(timeout=IMPATIENT) as client:
+        async def trace(step, info):
+            if step == READING_HEADERS:
+                await eventually(lambda: upstream.asked)
+
+        async def add_trace(request):
+            request.extensions["trace"] = trace
+
+        async with AsyncClient(timeout=IMPATIENT, event_hooks={"request": [add_trace]}) as client:
             with pytest.raises(openai.APITimeoutError):
                 await CHAT.acall(urls[0], client)
             await eventually(lambda: upstream.stopped)
