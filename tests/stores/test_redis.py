@@ -15,6 +15,7 @@ from midstream import (
 )
 from midstream.hub import Hub
 from midstream.sse import Event
+from tests.hub.support import LEASE
 from tests.stores.redis_streams import (
     Reading,
     complete,
@@ -44,7 +45,7 @@ async def test_prefixes_keep_streams_apart_whatever_their_characters(server):
 
 
 async def test_every_key_expires(server):
-    async with Hub(server.url, lease=1, retention=0.5) as hub:
+    async with Hub(server.url, lease=LEASE, retention=LEASE) as hub:
         await round_trip(hub)
         async with hub.writer() as writer:
             await send_each(writer, range(3))
@@ -61,7 +62,7 @@ async def test_deleting_leaves_no_key(server):
 
 
 async def test_a_quiet_stream_outlives_its_first_expiry(server):
-    async with Hub(server.url, lease=1, retention=0.1) as hub, hub.writer("quiet") as writer:
+    async with Hub(server.url, lease=LEASE, retention=0.1) as hub, hub.writer("quiet") as writer:
         await send_each(writer, [0])
         first_expiry = max(server.command("PEXPIRETIME", key) for key in keys(server))
         await eventually(lambda: time.time() > first_expiry / 1000 + 0.1)
