@@ -96,7 +96,9 @@ class Workers(ExitStack):
         wait_until(lambda: all(map(is_listening, self._ports)), timeout=90)
 
     def kill_first(self):
-        self._processes.pop(self._ports[0]).kill()
+        process = self._processes.pop(self._ports[0])
+        process.kill()
+        process.wait(20)  # Until then its port accepts connections, and drops them.
 
     def saved(self, chat):
         """From the file, since asking the app would make it save what `on_end` has not."""
