@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -68,6 +69,8 @@ def network(tmp_path_factory):
         FaultyProxy(f"http://127.0.0.1:{port}", faults=()) as home,
         FaultyProxy(url, faults=()) as abroad,
     ):
+        # This creates the store, which cannot vouch for a key that was sent before it existed.
+        httpx2.get(f"{url}/api/chats/none/stream", cookies={"session": "ada"}).raise_for_status()
         yield SimpleNamespace(site=site, home=home, abroad=abroad)
 
 
