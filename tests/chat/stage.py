@@ -125,18 +125,9 @@ class Tab:
         self.page = page
         self.kind, self.path, *self._selectors = layout
         self.box = page.get_by_label("Question")
-        self._unanswered = set()
-        page.on("request", lambda request: self._unanswered.add(request))
-        page.on("response", lambda response: self._unanswered.discard(response.request))
-        page.on("requestfailed", lambda request: self._unanswered.discard(request))
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
-
-    async def settles(self):
-        """Waits until the page has loaded its conversation and looked for a running answer."""
-        await self.box.click()  # React runs the effects of its last render before any click.
-        await eventually(lambda: not self._unanswered)
 
     async def ask(self, question=QUESTION):
         await self.box.fill(question)

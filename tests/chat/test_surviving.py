@@ -24,6 +24,19 @@ async def ends_whole(scene, *tabs):
     await scene.saves(COMPLETED)
 
 
+async def hold_resumes(target):
+    """Delays each `GET` of the stream until the event that it returns is set."""
+    due = asyncio.Event()
+
+    async def hold(route):
+        if route.request.method == "GET":
+            await due.wait()
+        await route.continue_()
+
+    await target.route(re.compile("/stream"), hold)
+    return due
+
+
 async def test_the_answer_goes_on_when_the_browser_is_back_online(scene):
     # Offline mode refuses new connections, and leaves it to the proxy to cut the open one.
     scene.proxy.faults, scene.proxy.after, scene.proxy.limit = [RESET], (1500, 1500), 1
@@ -98,13 +111,7 @@ async def reload_across(scene, tab, history_at, stream_at):
             await eventually(is_over if moment == "over" else lambda: moment in model.reached)
 
     await go_on_to(history_at)
-    due = asyncio.Event()
-
-    async def hold(route):
-        await due.wait()
-        await route.continue_()
-
-    await tab.page.route(re.compile("/stream"), hold)
+    due = await hold_resumes(tab.page)
     await tab.page.reload()
     await tab.page.get_by_text(QUESTION).last.wait_for()
     await go_on_to(stream_at)
@@ -166,10 +173,30 @@ async def test_a_double_click_asks_once(scene):
     await ends_whole(scene, tab)
 
 
+async def test_a_question_that_is_asked_as_the_page_loads_has_its_answer_shown_once(scene):
+    due = await hold_resumes(await scene.device())
+    tab = await scene.tab_in_mid_answer()
+
+    due.set()
+
+    await ends_whole(scene, tab)
+
+
+async def test_a_page_takes_no_question_before_it_has_joined_the_running_answer(scene):
+    tab = await scene.tab_in_mid_answer()
+    due = await hold_resumes(tab.page)
+
+    await tab.page.reload()
+
+    await tab.shows(QUESTION, note="running")
+    due.set()
+    await ends_whole(scene, tab)
+
+
 async def test_of_two_tabs_that_submit_at_once_one_is_refused(scene):
     tabs = await scene.tab(), await scene.tab()
     for tab in tabs:
-        await tab.settles()  # One that is still loading would follow the other's answer.
+        await tab.box.wait_for()  # One that is still loading would follow the other's answer.
 
     await asyncio.gather(*(tab.ask() for tab in tabs))
 
@@ -182,7 +209,7 @@ async def test_of_two_tabs_that_submit_at_once_one_is_refused(scene):
 
 async def test_a_question_that_is_cut_before_the_headers_is_answered_once(scene):
     tab, proxy = await scene.tab(), scene.proxy
-    await tab.settles()
+    await tab.box.wait_for()
 
     for asked, fault in enumerate(EARLY, 1):
         scene.model.reset()

@@ -20,20 +20,19 @@ export function Chat({ id, turns }) {
   const { messages, sendMessage, status, error } = useChat({
     id,
     messages: turns.flatMap(toMessages),
-    resume: true,
+    // Otherwise a slow look for a stream could find the answer to this page's own question.
+    resume: last?.state === "running",
     transport: new Transport({
       api: `/chats/${id}/ai-sdk`,
       // useChat aborts its request when it unmounts, which must not stop the answer.
       fetch: resumableFetch({ location: url, cancelOnClose: false }),
       // By its id, the answer is found even if it has ended since `turns` was loaded.
-      prepareReconnectToStreamRequest: () => ({
-        api: last?.state === "running" ? `${url}?midstream=${last.stream_id}` : url,
-      }),
+      prepareReconnectToStreamRequest: () => ({ api: `${url}?midstream=${last.stream_id}` }),
     }),
     onFinish: ({ isError, finishReason }) =>
       setEnding(isError ? "failed" : finishReason ? "completed" : "cancelled"),
   });
-  const busy = status === "submitted" || status === "streaming";
+  const busy = status === "submitted" || status === "streaming" || (ending === "running" && !error);
 
   function send(event) {
     event.preventDefault();
