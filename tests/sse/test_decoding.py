@@ -180,6 +180,25 @@ def test_long_blocks(size):
     assert list(decode(cut_every(stream, size))) == [Event("\n".join(["a line"] * 100_000))]
 
 
+@pytest.mark.parametrize(
+    "chunk, events",
+    [
+        (b"event: a\ndata: 2\n\n", [Event("2", "a")]),
+        (b"event: a\ndata: \n\n", [Event("", "a")]),
+        (b"event: ab\ndata: 2\n\n", [Event("2", "ab")]),
+        (b"event: a\ndata: 2\nid: 7\n\n", [Event("2", "a", "7")]),
+        (b"event: a\ndata: 2\nevent: b\n\n", [Event("2", "b")]),
+        (b"event: a\ndata: 2\n\ndata: 3\n\n", [Event("2", "a"), Event("3")]),
+        (b"event: a\ndata: \xff\n\n", [Event("\ufffd", "a")]),
+    ],
+)
+def test_a_chunk_that_begins_as_the_named_event_before_it(chunk, events):
+    decoder = Decoder(errors="replace")
+    decoder.push(b"event: a\ndata: 1\n\n")
+
+    assert decoder.push(chunk) == events
+
+
 def test_many_changes_of_shape_in_one_chunk():
     stream = b": a\n\ndata: 1\n\n: b\nevent: c\ndata: 2\n\n\nid: 3\ndata: 3\n\n" * 5000
     assert Decoder().push(stream) == [Event("1"), Event("2", "c"), Event("3", id="3")] * 5000
