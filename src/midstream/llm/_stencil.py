@@ -17,7 +17,7 @@ from midstream.sse.compiling import mypyc_attr
 
 # A longer frame is parsed faster than its text is stepped through.
 _LONGEST_FRAME: Final = 1024
-_BACKSLASH: Final = ord("\\")
+_BACKSLASH: Final = 0x5C
 _ZERO: Final = ord("0")
 
 # Within a string a quote has a backslash before it, so these only match the names of members.
@@ -76,11 +76,13 @@ class Stencil:
         self.uses = 0
         self._gaps = gaps
         self._rest = rest
+        self._closed_rest = rest + b"\n\n"
         self._sink = sink
 
     def read(self, frame: bytes, end: int, events: Events) -> bool:
-        """Read `frame[:end]` if it fits, and say whether it did."""
-        if end > _LONGEST_FRAME:
+        """Read `frame[:end]` if it fits, and say whether it did. Only a blank line may follow."""
+        rest = self._rest if end == len(frame) else self._closed_rest
+        if end > _LONGEST_FRAME or not frame.endswith(rest):
             return False
         text, at = b"", 0
         for gap in self._gaps:
@@ -94,7 +96,7 @@ class Stencil:
                 text = frame[start:at]
             elif gap.is_count and (at == start or frame[start] == _ZERO):
                 return False
-        if not text or at > end or frame[at:end] != self._rest:
+        if not text or at + len(rest) != len(frame):
             return False
         try:
             delta: str = _decode_string(b'"%b"' % text) if _BACKSLASH in text else text.decode()
