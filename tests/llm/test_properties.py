@@ -47,11 +47,9 @@ def check_damaged(payloads, choose):
         with suppress(MidstreamError):
             llm.parse_chat_line(payloads[index])
     outcome = read_chunks([*map(sse.encode, payloads), DONE])
-    # The end of a Responses stream puts the text that was stated in place of damaged deltas.
-    ends = {"response.completed", "response.incomplete"}
-    if not any(event.type in ends for event in outcome.of(llm.OtherResponseEvent)):
-        message = outcome.message
-        assert outcome.joined(llm.OutputTextDelta, choice=message.choice) == message.text
+    assert (
+        outcome.joined(llm.OutputTextDelta, choice=outcome.message.choice) == outcome.message.text
+    )
     msgspec.json.encode(outcome.events)
 
 

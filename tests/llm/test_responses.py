@@ -1,16 +1,7 @@
 import pytest
 
 from midstream import StreamFailed, StreamTruncated, llm
-from midstream.llm.checking import AnswerCheck
-from tests.llm.streams import (
-    DONE,
-    RESPONSE_START,
-    frame,
-    read,
-    read_whole,
-    response,
-    response_ending,
-)
+from tests.llm.streams import DONE, RESPONSE_START, read, read_whole, response, response_ending
 
 CALL = {"type": "function_call", "id": "i", "call_id": "a", "name": "f", "arguments": "{}"}
 
@@ -116,123 +107,6 @@ def test_an_item_without_deltas_after_one_with_them():
         response_ending(output=[message("a"), message("b")]),
     )
     assert outcome.message.text == "ab"
-
-
-# For each type of part: its events, its item and the list in that, and the message's field.
-PARTS = {
-    "output_text": ("output_text", "message", "content", "text"),
-    "refusal": ("refusal", "message", "content", "refusal"),
-    "reasoning_text": ("reasoning_text", "reasoning", "content", "reasoning"),
-    "summary_text": ("reasoning_summary_text", "reasoning", "summary", "reasoning"),
-}
-# What is left of the pieces 0 to 3, of which 1 and 2 are the halves of a character.
-DAMAGE = ["123", "023", "013", "03", "012", "01", "0", "00123", "011223", "01233", "3120", "0033"]
-each_statement = pytest.mark.parametrize("stated_by", ["part", "item", "ending", "all"])
-
-
-def deltas(*texts, kind="output_text", index=0):
-    return [response(f"{kind}.delta", output_index=index, delta=text) for text in texts]
-
-
-def closing(stated_by, part_done, value):
-    return {
-        "part": [part_done, response_ending()],
-        "item": [item("done", 0, value), response_ending()],
-        "ending": [response_ending(output=[value])],
-        "all": [part_done, item("done", 0, value), response_ending(output=[value])],
-    }[stated_by]
-
-
-@each_statement
-@pytest.mark.parametrize("part", PARTS)
-def test_text_whose_deltas_were_lost_or_repeated_is_as_stated(part, stated_by):
-    kind, item_type, member, field = PARTS[part]
-    pieces, whole = ["One ", "\ud83d", "\ude00", " two"], "One 😀 two"
-    stated = {"refusal" if part == "refusal" else "text": whole}
-    value = {"type": item_type, member: [{"type": part, **stated}]}
-    ending = closing(stated_by, response(f"{kind}.done", output_index=0, **stated), value)
-    for damage in DAMAGE:
-        sent = deltas(*(pieces[int(digit)] for digit in damage), kind=kind)
-        reading = read_whole if "0123".startswith(damage) else read
-        outcome = reading(RESPONSE_START, item("added", 0, {"type": item_type}), *sent, *ending)
-        assert (outcome.error, getattr(outcome.message, field)) == (None, whole), damage
-        assert type(outcome.events[-1]) is llm.ResponseCompleted
-
-
-@each_statement
-def test_arguments_whose_deltas_were_lost_or_repeated_are_as_stated(stated_by):
-    pieces, whole = ['{"a":"', "\ud83d", "\ude00", '"}'], '{"a":"😀"}'
-    done = response("function_call_arguments.done", output_index=0, arguments=whole)
-    ending = closing(stated_by, done, CALL | {"arguments": whole})
-    for damage in DAMAGE:
-        sent = deltas(*(pieces[int(digit)] for digit in damage), kind="function_call_arguments")
-        outcome = read(RESPONSE_START, item("added", 0, CALL | {"arguments": ""}), *sent, *ending)
-        assert outcome.error is None
-        assert outcome.message.tool_calls == [llm.ToolCall("a", "f", whole)], damage
-
-
-@pytest.mark.parametrize(
-    ("stated", "text"),
-    [
-        ("Call 555 now", " Call 555 now\n"),
-        (" Call", " Call 555 now\n"),
-        ("", " Call 555 now\n"),
-        ({"value": "odd"}, " Call 555 now\n"),
-        ("Call *** now", "Call *** now"),
-        ("Call 555 [1] now", "Call 555 [1] now"),
-    ],
-    ids=["trimmed", "a part", "empty", "no text", "redacted", "cited"],
-)
-def test_a_server_that_states_other_text_than_it_streamed_does_not_fail(stated, text):
-    sent = deltas(" Call", " 555", " now\n")
-    outcome = read(RESPONSE_START, *sent, response_ending(output=[message(stated)]))
-    assert (outcome.error, outcome.message.text) == (None, text)
-    check = AnswerCheck("responses")
-    for payload in (RESPONSE_START, *sent, response_ending(output=[message(stated)])):
-        check.see(frame(payload).rstrip())
-    assert check.whole
-
-
-def test_items_that_close_late_or_are_missing_from_the_ending_are_read_once():
-    sent = [event for index, text in enumerate("abc") for event in deltas(text, index=index)]
-    opened = [item("added", index, message("")) for index in range(3)]
-    closed = [item("done", index, message("abc"[index])) for index in (2, 0, 0, 1)]
-    ending = response_ending(output=[message("a"), message("c")])
-    assert read_whole(*opened, *sent, *closed, ending).message.text == "abc"
-
-
-@pytest.mark.parametrize(
-    ("kinds", "reasoning"),
-    [(["reasoning_text"], "raw"), (["reasoning_text", "reasoning_summary_text"], "rawsum")],
-)
-def test_only_the_reasoning_that_was_streamed_is_restated(kinds, reasoning):
-    summary, content = ({"type": "summary_text", "text": "sum"}, {"type": "reasoning_text"})
-    value = {"type": "reasoning", "summary": [summary], "content": [content | {"text": "raw"}]}
-    sent = [event for kind in kinds for event in deltas("w", kind=kind)]
-    assert read(*sent, response_ending(output=[value])).message.reasoning == reasoning
-
-
-def test_restated_text_keeps_an_earlier_response_and_the_places_of_other_items():
-    search = {"type": "web_search_call", "id": "ws"}
-    outcome = read(
-        RESPONSE_START,
-        *deltas("0"),
-        response_ending(output=[message("0")]),
-        response("created", response={"id": "r2"}),
-        *deltas("a"),
-        item("done", 0, message("ab")),
-        item("done", 1, search),
-        *deltas("d", index=2),
-        item("done", 2, message("cd")),
-        response_ending(),
-    )
-    assert (outcome.error, outcome.message.text) == (None, "0abcd")
-    assert outcome.message.carry_over == [llm.CarryOver(search, 3, 0)]
-
-
-def test_a_failed_response_keeps_what_was_streamed():
-    outcome = read(*deltas("Hi"), response_ending("failed", output=[message("Withheld")]))
-    assert (type(outcome.error), outcome.message.text) == (StreamFailed, "Hi")
 
 
 def test_reasoning_and_other_items_are_carried_over_in_order():

@@ -181,7 +181,7 @@ def test_long_blocks(size):
 
 
 @pytest.mark.parametrize(
-    "chunk, events",
+    ("chunk", "events"),
     [
         (b"event: a\ndata: 2\n\n", [Event("2", "a")]),
         (b"event: a\ndata: \n\n", [Event("", "a")]),

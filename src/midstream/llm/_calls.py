@@ -185,8 +185,6 @@ class Calls:
     def restate(self, call: DraftCall, text: str, events: Events) -> None:
         """Take the arguments as the provider states them in full."""
         call = call.standing()
-        if not is_placeholder(text):
-            call.half = ""
         if call.state is CallState.DONE:
             call.late = None
             self._check_late(call, text)

@@ -37,25 +37,6 @@ class GrowingText(Sink):
             self.buffer.write(delta)
             events.append(self._event(delta, self._choice))
 
-    def restate(self, start: int, stated: str, events: Events) -> bool:
-        """Take the text from `start` on as the provider states it; say whether that changed it."""
-        self.buffer.seek(start)
-        streamed = self.buffer.read()
-        if stated == streamed:
-            return False
-        before, found, after = streamed.partition(stated)
-        # Some servers trim what they state, or state only a part. What is left out is no repeat.
-        if found and not (stated.startswith(before) and stated.endswith(after)):
-            return False
-        self._half = ""
-        if stated.startswith(streamed):
-            self.add(stated[len(streamed) :], events)
-        else:
-            self.buffer.seek(start)
-            self.buffer.truncate()
-            self.buffer.write(stated)
-        return True
-
     def flush(self, events: Events) -> None:
         """Give up waiting for the other half of a character."""
         if self._half:
@@ -173,10 +154,6 @@ class Choice:
     def carry(self, piece: Piece) -> None:
         if self._keep:
             self._carried[piece] = self.text.buffer.tell(), len(self.calls.listed)
-
-    def move(self, piece: Piece, text_offset: int) -> None:
-        if piece in self._carried:
-            self._carried[piece] = text_offset, self._carried[piece][1]
 
     def withdraw(self, piece: Piece) -> None:
         self.pieces.pop(piece, None)

@@ -16,12 +16,11 @@ from midstream.sse.payloads import find_message, load_json
 
 TEXT_DELTA: Final = "response.output_text.delta"
 REFUSAL_DELTA: Final = "response.refusal.delta"
-# The type of part that each adds to.
-REASONING_DELTAS: Final = {
-    "response.reasoning_summary_text.delta": "summary_text",
-    "response.reasoning_text.delta": "reasoning_text",
-    "response.reasoning.delta": "reasoning_text",
-}
+REASONING_DELTAS: Final = (
+    "response.reasoning_summary_text.delta",
+    "response.reasoning_text.delta",
+    "response.reasoning.delta",
+)
 ARGUMENTS_DELTA: Final = "response.function_call_arguments.delta"
 ARGUMENTS_DONE: Final = "response.function_call_arguments.done"
 ITEM_ADDED: Final = "response.output_item.added"
@@ -83,21 +82,30 @@ class Responses(Dialect):
         if delta is None and (kind in ENDINGS or kind in (CREATED, _IN_PROGRESS)):
             self.hold(payload)
             self.read_own(load_json(payload, decode_response_landmark), events)
-        elif delta is not None and (text := self._text_for(kind)) is not None:
-            text.add(delta, events)
-            self.sink = text if delta else None
-        elif delta is not None and kind == ARGUMENTS_DELTA:
-            self._outputs[-1].add_arguments(event.output_index, event.item_id, delta, events)
-            if delta:
-                self.sink = self._outputs[-1].sink_for(event.output_index, event.item_id)
-        else:
+        elif delta is None or not self._read_delta(
+            kind, delta, event.output_index, event.item_id, events
+        ):
             self.read_any(payload, events)
+        elif delta:
+            text = self._text_for(kind)
+            self.sink = text or self._outputs[-1].sink_for(event.output_index, event.item_id)
+
+    def _read_delta(
+        self, kind: str, delta: str, index: int | None, item_id: str, events: Events
+    ) -> bool:
+        """Return whether the kind is one that is modelled."""
+        if (text := self._text_for(kind)) is not None:
+            text.add(delta, events)
+        elif kind == ARGUMENTS_DELTA:
+            self._outputs[-1].add_arguments(index, item_id, delta, events)
+        else:
+            return False
+        return True
 
     def _text_for(self, kind: str) -> GrowingText | None:
         if kind == TEXT_DELTA:
             return self.first.text
-        if (part := REASONING_DELTAS.get(kind)) is not None:
-            self._outputs[-1].stated.kinds_read[part] = None
+        if kind in REASONING_DELTAS:
             return self.first.reasoning
         return self.first.refusal if kind == REFUSAL_DELTA else None
 
@@ -105,12 +113,9 @@ class Responses(Dialect):
         kind, delta = as_label(value["type"]), value.get("delta")
         index = as_integer(value.get("output_index"))
         is_text = kind in REASONING_DELTAS and type(delta) in (str, int, float)
-        if kind == ARGUMENTS_DELTA:
-            item_id = as_label(value.get("item_id"))
-            self._outputs[-1].add_arguments(index, item_id, self.fragment_of(delta), events)
-        elif is_text or kind in (TEXT_DELTA, REFUSAL_DELTA):
-            if (text := self._text_for(kind)) is not None:
-                text.add(self.text_of(delta), events)
+        if is_text or kind in (TEXT_DELTA, REFUSAL_DELTA, ARGUMENTS_DELTA):
+            text = self.fragment_of(delta) if kind == ARGUMENTS_DELTA else self.text_of(delta)
+            self._read_delta(kind, text, index, as_label(value.get("item_id")), events)
             if kind == TEXT_DELTA and value.get("logprobs"):
                 self.pass_on(kind, events)
         elif kind == "response.error":
@@ -135,7 +140,7 @@ class Responses(Dialect):
         if kind == _ITEM_DONE:
             output.close_item(index, as_object(event.get("item")), events)
         elif kind in _PARTS_DONE:
-            output.close_part(index, event | {"type": _PARTS_DONE[kind]}, events)
+            output.unstreamed.read_part(index, event | {"type": _PARTS_DONE[kind]}, events)
         elif kind == _IN_PROGRESS and not self.created:
             response = as_object(event.get("response"))
             self.identify(response.get("id"), response.get("model"), events)
@@ -150,10 +155,7 @@ class Responses(Dialect):
         status = status if implied == "completed" and status else implied
         details = as_object(response.get("incomplete_details"))
         self._incomplete_reason = as_label(details.get("reason"))
-        items = as_objects(response.get("output"))
-        self._outputs[-1].close(items, events)
-        if status not in _FAILURES:
-            self._outputs[-1].restate_text(items, events)
+        self._outputs[-1].close(as_objects(response.get("output")), events)
         # A gateway that breaks off says `completed` too, but has not ended the call that it was in.
         if status == "completed" and not self._outputs[-1].have_calls_ended():
             self.first.stop = status

@@ -1,13 +1,11 @@
-"""The output items of one response: its tool calls, its text, and the next turn."""
+"""The output items of one response: its tool calls, its unstreamed text, and the next turn."""
 
-from bisect import bisect_left
-from itertools import accumulate
-from typing import Final, TypeAlias
+from typing import Final
 
 from midstream.llm._calls import CallState, DraftCall
 from midstream.llm._draft import Choice, GrowingText, Piece
 from midstream.llm._stencil import Sink
-from midstream.llm._values import Json, as_arguments, as_integer, as_label, as_objects, as_text
+from midstream.llm._values import Json, as_arguments, as_label, as_objects, as_text
 from midstream.llm.events import Events
 from midstream.sse.compiling import mypyc_attr
 from midstream.sse.payloads import mend_text
@@ -20,20 +18,13 @@ _CALLERS_TOOLS: Final = (
     *("shell_call", "local_shell_call", "apply_patch_call", "computer_call"),
 )
 
-# The texts of parts, by output index, type, and index in the item.
-_Parts: TypeAlias = dict[tuple[int, str, int], str]
-
 
 @mypyc_attr(serializable=True)
 class Output:
     """Follows the items of a response into `choice`."""
 
     def __init__(self, choice: Choice, keep: bool) -> None:
-        self.stated = StatedText()
-        self._unstreamed = UnstreamedText(choice, self.stated)
-        # Where this response begins in each text, until that has been restated.
-        texts = [choice.reasoning, choice.text, choice.refusal] if keep else []
-        self._starts = {text: text.buffer.tell() for text in texts}
+        self.unstreamed = UnstreamedText(choice)
         self._choice = choice
         self._keep = keep
         self._by_index: dict[int | None, DraftCall] = {}
@@ -54,7 +45,7 @@ class Output:
         """Return whether the item is a function call."""
         if item.get("type") != _FUNCTION_CALL:
             self._choice.grow()
-            self._unstreamed.open_item(index)
+            self.unstreamed.open_item(index)
             return False
         known = self._by_index.get(index)
         if known is None or known in self._closed or known.id != item.get("call_id"):
@@ -78,12 +69,6 @@ class Output:
         call = self._find(index, as_label(item["id"])) or self._drifted(index, item, events)
         self._restate(call, item, events)
 
-    def close_part(self, index: int | None, part: Json, events: Events) -> None:
-        self._unstreamed.read_part(index, part, events)
-        if self._starts:
-            place = as_integer(part.get("content_index") or part.get("summary_index"))
-            self.stated.by_parts[index or 0, part["type"], place or 0] = _text_of(part)
-
     def close_item(self, index: int | None, item: Json, events: Events) -> None:
         kind = as_label(item.get("type"))
         self._kinds_closed.add(kind)
@@ -97,9 +82,7 @@ class Output:
             self._close_call(call, item, events)
             return
         if kind in ("message", "reasoning"):
-            self._unstreamed.close_item(index, item, events)
-            if self._starts:
-                self.stated.by_items.update(_parts_of(index or 0, item))
+            self.unstreamed.close_item(index, item, events)
         self._follow_tools(kind, item)
         if item and self._keep:
             piece = Piece(item, True)
@@ -122,25 +105,6 @@ class Output:
                 self.close_item(index, item, events)
             elif kind == _FUNCTION_CALL and unseen > 0 and not call:
                 self._close_call(self._new_call(index, item, events), item, events)
-
-    def restate_text(self, output: list[Json], events: Events) -> None:
-        """Make up for lost or repeated deltas. Only now is it sure that all parts were stated."""
-        starts, self._starts = self._starts, {}
-        if not starts:
-            return
-        choice, stated = self._choice, self.stated
-        for index, item in enumerate(output):
-            if item.get("type") in ("message", "reasoning"):
-                stated.by_ending.update(_parts_of(index, item))
-        for text, start in starts.items():
-            kinds = [kind for kind in stated.kinds_read if self._unstreamed.texts[kind] is text]
-            parts = stated.fullest(kinds)
-            whole = "".join([part for _, part in parts])
-            if whole and text.restate(start, whole, events) and text is choice.text:
-                indexes = [index for index, _ in parts]
-                offsets = list(accumulate([len(part) for _, part in parts], initial=start))
-                for index, piece in self._items.values():
-                    choice.move(piece, offsets[bisect_left(indexes, index)])
 
     def have_calls_ended(self) -> bool:
         return not self._unstated
@@ -223,43 +187,17 @@ class Output:
 
 
 @mypyc_attr(serializable=True)
-class StatedText:
-    """The text in full, as the events that close a part, an item and the response each state it."""
-
-    def __init__(self) -> None:
-        self.by_parts: _Parts = {}
-        self.by_items: _Parts = {}
-        self.by_ending: _Parts = {}
-        # An ordered set. An item may state both reasoning and its summary, and stream only one.
-        self.kinds_read: dict[str, None] = {"output_text": None, "refusal": None}
-
-    def fullest(self, kinds: list[str]) -> list[tuple[int, str]]:
-        """Output indexes and texts, from the last of the statements that have the most parts."""
-        best: list[tuple[int, int, int, str]] = []
-        for statement in (self.by_parts, self.by_items, self.by_ending):
-            parts = [
-                (index, kinds.index(kind), place, text)
-                for (index, kind, place), text in statement.items()
-                if text and kind in kinds
-            ]
-            if len(parts) >= len(best):
-                best = parts
-        return [(index, text) for index, _, _, text in sorted(best)]
-
-
-@mypyc_attr(serializable=True)
 class UnstreamedText:
     """Takes text from the events that close a part or an item, if no delta brought it before."""
 
-    def __init__(self, choice: Choice, stated: StatedText) -> None:
-        self._stated = stated
-        self.texts = {
+    def __init__(self, choice: Choice) -> None:
+        self._texts = {
             "output_text": choice.text,
             "refusal": choice.refusal,
             "reasoning_text": choice.reasoning,
             "summary_text": choice.reasoning,
         }
-        self._taken = {text: text.size for text in self.texts.values()}
+        self._taken = {text: text.size for text in self._texts.values()}
         # How much had been streamed when the last item closed, and so before each open item.
         self._settled = dict.fromkeys(self._taken, 0)
         self._before: dict[int | None, dict[GrowingText, int]] = {}
@@ -269,33 +207,19 @@ class UnstreamedText:
         self._before[index] = self._settled
 
     def read_part(self, index: int | None, part: Json, events: Events) -> None:
-        text = self.texts.get(as_label(part.get("type")))
+        text = self._texts.get(as_label(part.get("type")))
         if text is None or text.size - self._taken[text] > self._before.get(index, {}).get(text, 0):
             return
         length = text.size
         text.add(as_text(part.get("text") or part.get("refusal")), events)
         self._taken[text] += text.size - length
         self._taken_from.add((index, text))
-        if text.size > length:
-            self._stated.kinds_read[part["type"]] = None
 
     def close_item(self, index: int | None, item: Json, events: Events) -> None:
-        for part in [part for part in _parts_in(item) if not self._was_taken(index, part)]:
+        parts = as_objects(item.get("summary")) + as_objects(item.get("content"))
+        for part in [part for part in parts if not self._was_taken(index, part)]:
             self.read_part(index, part, events)
         self._settled = {text: text.size - taken for text, taken in self._taken.items()}
 
     def _was_taken(self, index: int | None, part: Json) -> bool:
-        return (index, self.texts.get(as_label(part.get("type")))) in self._taken_from
-
-
-def _parts_in(item: Json) -> list[Json]:
-    return as_objects(item.get("summary")) + as_objects(item.get("content"))
-
-
-def _parts_of(index: int, item: Json) -> _Parts:
-    parts = enumerate(_parts_in(item))
-    return {(index, as_label(part.get("type")), place): _text_of(part) for place, part in parts}
-
-
-def _text_of(part: Json) -> str:
-    return as_label(part.get("text") or part.get("refusal"))
+        return (index, self._texts.get(as_label(part.get("type")))) in self._taken_from
