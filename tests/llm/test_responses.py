@@ -159,3 +159,13 @@ def test_a_hosted_tool_that_fails_and_new_events_are_raw_data():
 
 def test_done_does_not_stand_in_for_the_terminal_event():
     assert type(read(RESPONSE_START, DONE).error) is StreamTruncated
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_output_text_in_a_reasoning_item_is_no_part_of_the_answer(is_streamed):
+    thought = message("Need the tool.") | {"type": "reasoning"}
+    deltas = [response("reasoning_summary_text.delta", delta="Need the tool.")] * is_streamed
+
+    outcome = read_whole(RESPONSE_START, *deltas, response_ending(output=[thought, CALL]))
+
+    assert (outcome.message.text, outcome.message.reasoning) == ("", "Need the tool.")

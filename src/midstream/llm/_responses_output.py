@@ -217,6 +217,9 @@ class UnstreamedText:
 
     def close_item(self, index: int | None, item: Json, events: Events) -> None:
         parts = as_objects(item.get("summary")) + as_objects(item.get("content"))
+        if item["type"] == "reasoning":  # LiteLLM calls its text `output_text`.
+            retyped = {"type": "reasoning_text"}
+            parts = [p | retyped if p.get("type") == "output_text" else p for p in parts]
         for part in [part for part in parts if not self._was_taken(index, part)]:
             self.read_part(index, part, events)
         self._settled = {text: text.size - taken for text, taken in self._taken.items()}
