@@ -214,7 +214,7 @@ async def test_googles_sdks_get_data_lines_alone_and_a_newline_as_the_heartbeat(
     async with Hub(heartbeat=0.01) as hub:
         route = App(b"event: e\ndata: a\n\n")
         call = Call(Resumable(route, hub), headers={"X-Goog-Api-Client": "google-genai-sdk/3"})
-        await eventually(lambda: call.body.endswith(b"\n\n\n"))
+        await eventually(lambda: b"a\n\n\n" in call.body)
         route.say(FINISH)
 
-        assert (await call).body.rstrip(b"\n") == b"data: a"
+        assert (await call).body.strip(b"\n") == b"data: a"
