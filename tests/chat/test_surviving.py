@@ -8,12 +8,14 @@ import httpx2
 import pytest
 
 from tests.chat.stage import BEGINNING, PASSWORD, QUESTION, WHOLE
+from tests.support.browser import hold_gets
 from tests.support.proxy import CLOSE, CUT, EARLY, RESET, STALL
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 COMPLETED = (QUESTION, WHOLE, "completed")
+STREAM = re.compile("/stream")
 MOMENTS = ["running", "saving", "saved", "over"]
 
 
@@ -22,19 +24,6 @@ async def ends_whole(scene, *tabs):
     for tab in tabs:
         await tab.shows(QUESTION, WHOLE)
     await scene.saves(COMPLETED)
-
-
-async def hold_resumes(target):
-    """Delays each `GET` of the stream until the event that it returns is set."""
-    due = asyncio.Event()
-
-    async def hold(route):
-        if route.request.method == "GET":
-            await due.wait()
-        await route.continue_()
-
-    await target.route(re.compile("/stream"), hold)
-    return due
 
 
 async def test_the_answer_goes_on_when_the_browser_is_back_online(scene):
@@ -111,7 +100,7 @@ async def reload_across(scene, tab, history_at, stream_at):
             await eventually(is_over if moment == "over" else lambda: moment in model.reached)
 
     await go_on_to(history_at)
-    due = await hold_resumes(tab.page)
+    due = await hold_gets(tab.page, STREAM)
     await tab.page.reload()
     await tab.page.get_by_text(QUESTION).last.wait_for()
     await go_on_to(stream_at)
@@ -174,7 +163,7 @@ async def test_a_double_click_asks_once(scene):
 
 
 async def test_a_question_that_is_asked_as_the_page_loads_has_its_answer_shown_once(scene):
-    due = await hold_resumes(await scene.device())
+    due = await hold_gets(await scene.device(), STREAM)
     tab = await scene.tab_in_mid_answer()
 
     due.set()
@@ -184,7 +173,7 @@ async def test_a_question_that_is_asked_as_the_page_loads_has_its_answer_shown_o
 
 async def test_a_page_takes_no_question_before_it_has_joined_the_running_answer(scene):
     tab = await scene.tab_in_mid_answer()
-    due = await hold_resumes(tab.page)
+    due = await hold_gets(tab.page, STREAM)
 
     await tab.page.reload()
 

@@ -21,6 +21,7 @@ from tests.console.pages import (
 )
 from tests.console.streams import STOP, call, chat, write
 from tests.hub.support import Endless, collect
+from tests.support.browser import hold_gets
 from tests.support.proxy import CLOSE, CUT, FaultyProxy
 from tests.support.waiting import eventually
 
@@ -243,12 +244,6 @@ async def test_many_large_parts_make_a_small_page_too(page, server, served_hub):
 
 
 async def test_a_stream_that_takes_over_an_id_is_not_joined_to_the_last(page, server, served_hub):
-    taken_over = asyncio.Event()
-
-    async def hold(route):
-        await taken_over.wait()  # A resume before that would find the old stream, or none.
-        await route.continue_()
-
     with suppress(StreamEnded):
         async with served_hub.writer("job") as writer:
             await writer.send(chat("Pay "))
@@ -256,7 +251,8 @@ async def test_a_stream_that_takes_over_an_id_is_not_joined_to_the_last(page, se
             await expect(answer(page)).to_have_text("Pay ")
             # Only the resume can then tell that this is another stream.
             await page.route("**/api/status?*", lambda route: route.abort())
-            await page.route("**/api/updates?*", hold)
+            # An earlier resume would find the old stream, or none.
+            taken_over = await hold_gets(page, "**/api/updates?*")
             await button(page, "Cut the connection").click()
             await served_hub.delete("job")
     await write(served_hub, [chat("Do not "), chat("pay."), STOP], "job")

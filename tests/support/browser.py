@@ -4,6 +4,7 @@ Import `page` into a conftest.py. It is asynchronous, since Playwright's blockin
 would take over the thread's event loop.
 """
 
+import asyncio
 import json
 import os
 import shutil
@@ -74,6 +75,19 @@ async def chromium():
             yield launched
         finally:
             await launched.close()
+
+
+async def hold_gets(target, url):
+    """Delays each `GET` of `url` by a page or a context until the event that it returns is set."""
+    due = asyncio.Event()
+
+    async def hold(route):
+        if route.request.method == "GET":
+            await due.wait()
+        await route.continue_()
+
+    await target.route(url, hold)
+    return due
 
 
 @pytest.fixture
