@@ -1,10 +1,9 @@
 """However the model ends an answer, each client shows and the app saves whether it is whole."""
 
-import json
-
 import pytest
 
 from tests.chat.stage import BEGINNING, QUESTION, Tab
+from tests.support.models import frame
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -15,7 +14,7 @@ REFUSAL = "I cannot help."
 def chunk(reason=None, **delta):
     head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock"}
     choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
-    return f"data: {json.dumps({**head, 'choices': choices})}\n\n".encode()
+    return frame({**head, "choices": choices}, ensure_ascii=True)
 
 
 # The model's beginning and ending, and the text and the state that they make.

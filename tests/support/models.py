@@ -13,9 +13,9 @@ TEXT = "".join(WORDS)
 MESSAGES = [{"role": "user", "content": "Where do rivers go?"}]
 
 
-def frame(payload, named=False):
+def frame(payload, named=False, ensure_ascii=False):
     name = f"event: {payload['type']}\n" if named else ""
-    return f"{name}data: {json.dumps(payload, ensure_ascii=False)}\n\n".encode()
+    return f"{name}data: {json.dumps(payload, ensure_ascii=ensure_ascii)}\n\n".encode()
 
 
 def chat_frames(words):
